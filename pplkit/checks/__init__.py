@@ -1,0 +1,1 @@
+"""Evidence for a verdict: importance weights, other modes, tails and MCMC diagnostics."""

@@ -1,0 +1,101 @@
+"""R-hat, effective sample size, Monte Carlo error and divergences, by ArviZ.
+
+References
+----------
+Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021). Rank-normalization, folding, and
+localization: an improved R-hat for assessing convergence of MCMC.
+"""
+
+import numpy as np
+from arviz_stats.base import array_stats
+from scipy import stats
+
+from pplkit.checks.accuracy import Columns, noise_check
+from pplkit.density.node import Array
+from pplkit.results.checks import Check
+from pplkit.results.laws import blocks
+
+MAX_RHAT = 1.01
+MIN_ESS = 400
+# A funnel that biases the answer shows far more divergences than this; a sound run has the odd one.
+MAX_DIVERGENT = 5e-4
+_BATCHES = 20
+# ArviZ takes milliseconds for each column, so it sees only the worst by batch means: this many
+# numbers in all, in at least two columns.
+_EXAMINED = 60_000
+
+
+def mcmc_checks(values: Array, columns: Columns, remedy: str) -> list[Check]:
+    """Checks on draws of shape (chains, draws, columns)."""
+    chains, draws, _ = values.shape
+    if chains * draws < 100 or draws < 2 * _BATCHES:
+        return [Check("ESS", False, chains * draws, MIN_ESS, "there are too few draws to judge", remedy)]
+    if (columns.moments < 2).any():  # where there is no variance the promise is about quantiles
+        values, heavy = values.copy(), columns.moments < 2
+        flat = values[..., heavy].reshape(chains * draws, -1)
+        values[..., heavy] = stats.rankdata(flat, axis=0).reshape(chains, draws, -1) / len(flat)
+    noise, spread, scale, moving = _screen(values, columns)
+    rhat, ess = np.ones(noise.size), np.full(noise.size, float(chains * draws))
+    count = max(1, _EXAMINED // (2 * chains * draws))
+    worst = np.union1d(np.argsort(-noise)[:count], np.argsort(-spread)[:count])
+    # Batch means are noisy, so the columns that ArviZ sees speak for those that looked better.
+    noise = np.where(np.isfinite(noise), 0.0, np.inf)
+    for i in worst[moving[worst] & np.isfinite(noise[worst])]:
+        x = np.ascontiguousarray(values[..., i])
+        with np.errstate(all="ignore"):
+            rhat[i] = array_stats.rhat(x, method="split" if columns.discrete[i] else "rank")
+            ess[i] = array_stats.ess(x, method="mean")
+            errors = x.std() / np.sqrt(ess[i]), array_stats.mcse(x, method="sd")
+            if not columns.discrete[i]:
+                ess[i] = min(ess[i], array_stats.ess(x, method="tail", prob=(0.05, 0.95)))
+        noise[i] = np.nanmax(errors) / scale[i]
+    if chains == 1:  # ArviZ wants two chains, so compare the halves of this one
+        halves = values[0, : draws // 2 * 2].reshape(2, draws // 2, -1)
+        rhat[worst] = [array_stats.rhat(halves[..., i]) if moving[i] else 1 for i in worst]
+    rhat = np.where(np.isnan(rhat), np.inf, rhat)
+    ess = np.where(columns.floor > 0, chains * draws, ess)  # a label's error is judged on its own
+    i, j = int(np.argmax(rhat)), int(np.argmin(ess))
+    agree = "agree" if rhat[i] <= MAX_RHAT else "disagree"
+    return [
+        Check("R-hat", rhat[i] <= MAX_RHAT, rhat[i], MAX_RHAT, f"the chains {agree} on {columns.label(i)} (R-hat {rhat[i]:.3f})", remedy),
+        Check("ESS", ess[j] >= MIN_ESS, ess[j], MIN_ESS, f"{columns.label(j)} has {ess[j]:,.0f} effective draws", remedy),
+        noise_check(noise, columns, remedy),
+    ]
+
+
+def _screen(values: Array, columns: Columns) -> tuple[Array, Array, Array, Array]:
+    """By batch means: each column's Monte Carlo error, the spread of its chains, its scale, and
+    whether it varies at all."""
+    chains, draws, size = values.shape
+    length, out = draws // _BATCHES, np.empty((4, size))
+    for part in blocks(size, chains * draws):
+        x = np.ascontiguousarray(np.moveaxis(values[:, : length * _BATCHES, part], 2, 0))
+        with np.errstate(all="ignore"):
+            mean = x.mean(axis=(1, 2))
+            x = (x - mean[:, None, None]).reshape(-1, chains, _BATCHES, length)
+            means, squares = x.mean(axis=3), np.einsum("ijkl,ijkl->ijk", x, x) / length
+            sd = np.sqrt(squares.mean(axis=(1, 2)))
+            moving = sd > 1e-12 * np.abs(mean)
+            scale = np.maximum(sd, columns.floor[part])
+            both = np.array([means, squares / (2 * sd[:, None, None])]) / scale[:, None, None]
+            noise = both.std(axis=(2, 3)).max(axis=0) / np.sqrt(chains * _BATCHES)
+            spread = both.reshape(2, -1, 2 * chains, _BATCHES // 2).mean(axis=3).std(axis=2).max(axis=0)
+        broken = ~np.isfinite(sd)
+        out[:, part] = np.where(broken, np.inf, np.where(moving, noise, 0)), np.where(moving, spread, 0), scale, moving
+    return out[0], out[1], out[2], out[3] > 0
+
+
+def divergence_check(diverging: Array, remedy: str) -> Check:
+    share = float(np.mean(diverging))
+    message = f"{int(np.sum(diverging)):,} of {diverging.size:,} transitions diverged"
+    return Check("divergences", share <= MAX_DIVERGENT, share, MAX_DIVERGENT, message, remedy)
+
+
+def growth_needed(checks: list[Check]) -> float:
+    """How many times longer the chains would have to be to pass; 1 if they do."""
+    factors = {
+        "R-hat": lambda c: (c.value - 1) / (c.threshold - 1),
+        "ESS": lambda c: c.threshold / max(c.value, 1e-9),
+        "Monte Carlo error": lambda c: (c.value / c.threshold) ** 2,
+    }
+    return max([1.0, *(factors[c.name](c) for c in checks if c.name in factors and not c.passed)])

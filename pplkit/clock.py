@@ -1,0 +1,83 @@
+"""Time: where a call spent it, how much is left, and showing progress."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from time import perf_counter
+from typing import Any
+
+from pplkit.errors import TimeBudgetError
+
+_deadline: ContextVar[float] = ContextVar("deadline", default=float("inf"))
+_bar: ContextVar["_Bar | None"] = ContextVar("bar", default=None)
+
+# Work that is over sooner than this shows no bar.
+_PATIENCE = 1.0
+
+
+class Stopwatch:
+    """Charges the time since the last lap to "compile", "run" or "check"."""
+
+    def __init__(self) -> None:
+        self.seconds = {"compile": 0.0, "run": 0.0, "check": 0.0}
+        self._last = perf_counter()
+
+    def lap(self, phase: str) -> None:
+        now = perf_counter()
+        self.seconds[phase] += now - self._last
+        self._last = now
+
+
+@contextmanager
+def time_budget(seconds: float | None) -> Iterator[None]:
+    """Make `check_time` raise once `seconds` have passed."""
+    end = float("inf") if seconds is None else perf_counter() + seconds
+    token = _deadline.set(min(end, _deadline.get()))
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
+
+def time_left() -> float:
+    return _deadline.get() - perf_counter()
+
+
+def check_time(done: float | None = None) -> None:
+    """Called in every long loop, with the share of the work that is done if it is known."""
+    if time_left() < 0:
+        raise TimeBudgetError("The time budget ran out.")
+    if bar := _bar.get():
+        bar.update(done)
+
+
+class _Bar:
+    def __init__(self, title: str) -> None:
+        self.title, self.started = title, perf_counter()
+        self.display: Any = None
+
+    def update(self, done: float | None) -> None:
+        if self.display is None:
+            if perf_counter() - self.started < _PATIENCE:
+                return
+            from rich.console import Console
+            from rich.progress import Progress
+
+            self.display = Progress(console=Console(stderr=True), transient=True)
+            self.display.add_task(self.title, total=None)
+            self.display.start()
+        if done is not None:
+            self.display.update(self.display.task_ids[0], completed=done, total=1.0)
+
+
+@contextmanager
+def progress(title: str, show: bool) -> Iterator[None]:
+    """Show a bar while the work lasts, unless one is showing already."""
+    bar = _Bar(title) if show and _bar.get() is None else None
+    token = _bar.set(bar or _bar.get())
+    try:
+        yield
+    finally:
+        _bar.reset(token)
+        if bar and bar.display:
+            bar.display.stop()

@@ -1,0 +1,1 @@
+"""The model as numbers: log density, derivatives, batches and transforms."""

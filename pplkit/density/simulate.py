@@ -1,0 +1,75 @@
+"""Draw one of a model's variables given values of its parents, with PyMC's own samplers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from pymc.distributions.shape_utils import change_dist_size
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.op import RandomVariable
+
+from pplkit.clock import check_time
+from pplkit.density.foreign import PYTHON_MODE, Tensor
+from pplkit.density.lower import Lowering
+from pplkit.density.model import Density
+from pplkit.density.node import Array
+from pplkit.density.variable import family_of
+from pplkit.errors import NotApplicableError
+
+
+def whole(rv: Any) -> Any:
+    """The distribution itself, where a minibatch variable wraps one."""
+    return rv.owner.inputs[0] if family_of(rv) == "MinibatchRandomVariable" else rv
+
+
+def parameters(density: Density, rv: Any, data: Mapping[Any, Array]) -> list[Tensor]:
+    """The parameters of a plain distribution, with `data` in place of the model's."""
+    lower = Lowering(density.known | dict(data)) if data else density.lower
+    return [lower(parameter) for parameter in rv.owner.op.dist_params(rv.owner)]
+
+
+def simulate(
+    density: Density,
+    rv: Any,
+    shape: tuple[int, ...],
+    values: Sequence[Array],
+    rng: np.random.Generator,
+    data: Mapping[Any, Array] | None = None,
+) -> Array:
+    """A flat draw of that shape for each row of the free variables' natural `values`."""
+    name, rv, count = rv.name, whole(rv), len(values[0])
+    op = rv.owner.op
+    size = shape[: len(shape) - getattr(op, "ndim_supp", 0)]
+    try:
+        if not isinstance(op, RandomVariable) or family_of(rv).startswith("CustomDist"):
+            return _one_by_one(density, change_dist_size(rv, size), values, rng, data or {})
+        tensors = parameters(density, rv, data or {})
+        found = density.program([(t.node, t.size) for t in tensors])(*values, rows=count)
+        given = [
+            array.reshape(count, *t.shape).astype(float if "float" in variable.dtype else int)
+            for array, t, variable in zip(found, tensors, op.dist_params(rv.owner), strict=True)
+        ]
+        with np.errstate(all="ignore"):
+            return np.reshape(op.rng_fn(rng, *given, (count, *size)), (count, -1)).astype(float)
+    except NotImplementedError as error:
+        raise NotApplicableError(f"{name} cannot be simulated: {error}") from error
+
+
+def _one_by_one(
+    density: Density, rv: Any, values: Sequence[Array], rng: np.random.Generator, data: Mapping[Any, Array]
+) -> Array:
+    """For distributions that are graphs of others, such as mixtures and censored ones."""
+    fixed = density.data | density.observed | dict(data)
+    free = {v.rv: (v, x) for v, x in zip(density.variables, values, strict=True)}
+    parents = [v for v in ancestors(rv.owner.inputs, blockers=[*fixed, *free]) if v in fixed or v in free]
+    inputs = [parent.type() for parent in parents]
+    graph = graph_replace(rv, dict(zip(parents, inputs, strict=True))) if parents else rv
+    function = pm.compile(inputs, graph, random_seed=rng, mode=PYTHON_MODE, on_unused_input="ignore")
+    draws = []
+    for row in range(len(values[0])):
+        check_time()
+        given = (fixed[p] if p in fixed else free[p][1][row].reshape(free[p][0].shape) for p in parents)
+        draws.append(np.ravel(function(*(np.asarray(x, p.dtype) for x, p in zip(given, parents, strict=True)))))
+    return np.array(draws, dtype=float)

@@ -1,0 +1,173 @@
+"""Coordinate-ascent variational inference, with every update derived from the model."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from scipy import stats
+
+from pplkit.checks.importance import MAX_DIM, Component
+from pplkit.checks.tails import existence
+from pplkit.clock import check_time
+from pplkit.density.algebra import apply, concat, gather
+from pplkit.density.linear import fold
+from pplkit.density.machine import kernel_is_loaded, pointwise
+from pplkit.density.node import Array, Node
+from pplkit.density.prior import prior_points
+from pplkit.density.program import Program
+from pplkit.errors import NotApplicableError
+from pplkit.methods.approximation import measured, measured_evidence, sample_size
+from pplkit.methods.posterior import Draws, Posterior, Stratified
+from pplkit.methods.run import Names, Run, Seed, named_method
+from pplkit.results.checks import Check
+from pplkit.results.fit import Fit
+from pplkit.results.laws import Law, Named, Tabulated
+from pplkit.structure.analysis import structure_of
+from pplkit.structure.labels import smooth_of
+from pplkit.structure.meanfield import FamilyBelief, LabelBelief, MeanField, NormalBelief, meanfield_of
+
+# The greatest relative change of a parameter in one pass: at which to stop, and to accept.
+_TOLERANCE, _GOOD_ENOUGH = 1e-11, 1e-6
+_MAX_PASSES, _MAX_WORK = 20_000, 1e10
+# Models with labels have local optima, so they get this many starts of this many passes.
+_STARTS, _TRIAL_PASSES = 8, 30
+
+
+def cavi(
+    model: pm.Model | None = None,
+    *,
+    random_seed: Seed = None,
+    progressbar: bool = True,
+    draws: int | None = None,
+    var_names: Names = None,
+) -> Fit:
+    """Fit one independent factor for each variable, each in its conjugate family.
+
+    The elements of a normal vector keep their covariance. The ELBO includes every constant, and
+    no pass lowers it.
+
+    Parameters
+    ----------
+    model : pm.Model, optional
+        By default, that of the enclosing `with` block.
+    random_seed, progressbar, draws, var_names
+        As for `laplace`.
+
+    Returns
+    -------
+    Fit
+        With `elbo`, marginals that show their family and parameters, and the measured error.
+
+    Raises
+    ------
+    NotConjugateError
+        Naming the variable and the operation in the way.
+
+    References
+    ----------
+    Blei, Kucukelbir and McAuliffe (2017). Variational inference: a review for statisticians.
+    """
+    return named_method("cavi", progressbar, lambda: run_cavi(Run(model, random_seed, draws, var_names)))
+
+
+def run_cavi(run: Run) -> Fit:
+    density = run.density
+    field = meanfield_of(structure_of(density))
+    smooth = smooth_of(density)
+    run.clock.lap("compile")
+    existence(density, smooth.target)
+    run.clock.lap("check")
+    step, most = _stepper(field)
+    points = density.target.start[None]
+    if density.discrete:
+        drawn = prior_points(density, _STARTS, run.rng)
+        points = np.vstack([points, np.where(density.target.transformed, np.clip(drawn, points - 4, points + 4), drawn)])
+    values = dict(zip(density.by_node, density.natural(points), strict=True))
+    starts = [np.concatenate([part for x, b in field.beliefs.items() for part in b.near(values[x][i])]) for i in range(len(points))]
+    run.clock.lap("compile")
+    if len(starts) > 1:
+        starts.sort(key=lambda start: -np.nan_to_num(_ascend(step, start, _TRIAL_PASSES)[1][-1], nan=-np.inf))
+    state, elbo, change = _ascend(step, starts[0], most)
+    run.clock.lap("run")
+    if not np.isfinite(elbo[-1]):
+        raise NotApplicableError(
+            f"The ELBO is not finite: a factor for one of {', '.join(v.name for v in density.variables)} "
+            "is improper, or gives weight to impossible values. Use pk.gibbs."
+        )
+    posterior = _posterior(run, field, np.split(state[None], np.cumsum([x.size for x in field.state])[:-1], axis=1))
+    own = None
+    if 0 < smooth.target.dim <= MAX_DIM:
+        free = density.free(posterior.sample.free)[:, ~density.target.discrete]
+        free = free[np.isfinite(free).all(axis=1)]
+        own = Component(free.mean(axis=0), free.std(axis=0), 1.0)
+    checks, sample = measured(run, posterior, own, lambda _: "use pk.gibbs or pk.fit")
+    message = f"after {len(elbo):,} passes the parameters change by {change:.1g} in a pass"
+    checks.append(Check("convergence", change < _GOOD_ENOUGH, change, _GOOD_ENOUGH, message, "use pk.gibbs"))
+    evidence = measured_evidence(elbo[-1], "the ELBO, a lower bound", sample)
+    return run.finish("cavi", posterior, checks, evidence, elbo=np.array(elbo))
+
+
+def _stepper(field: MeanField) -> tuple[Callable[[Array], Array], int]:
+    """A function from a state to the next, its ELBO and how far it moved; and the most passes."""
+    new = dict(zip(field.state, field.step, strict=True))
+    changes: list[tuple[Node, int]] = []
+    for belief in field.beliefs.values():
+        for i, x in enumerate(belief.state):
+            if isinstance(belief, LabelBelief):
+                change = apply("exp", new[x]) - belief.probability
+            elif isinstance(belief, NormalBelief):
+                diagonal = belief.precision.diagonal
+                precision = gather(new[belief.state[1]], diagonal)
+                change = gather(x, diagonal) / precision - 1.0 if i else (new[x] - x) / (precision**-0.5 + apply("abs", x) * 1e-3)
+            else:
+                change = (new[x] - x) / (apply("abs", x) + apply("abs", new[x]) + 1e-300)
+            changes.append((apply("abs", change), change.size))
+    largest = fold("maximum", concat(changes), np.arange(sum(size for _, size in changes))[None])
+    outputs = [*((new[x], x.size) for x in field.state), (field.elbo, 1), (largest, 1)]
+    most = int(np.clip(_MAX_WORK / max(Program(field.state, outputs).work, 1), 200, _MAX_PASSES))
+    return pointwise(field.state, outputs, calls=np.inf if kernel_is_loaded() else 200)(), most
+
+
+def _ascend(step: Callable[[Array], Array], state: Array, passes: int) -> tuple[Array, list[float], float]:
+    elbo: list[float] = []
+    previous = np.inf
+    for i in range(passes):
+        out = step(state)
+        state, change = out[:-2], float(out[-1])
+        elbo.append(float(out[-2]))
+        # Once rounding error is all that moves, the change stops shrinking.
+        if i and not (change >= _TOLERANCE and (change > _GOOD_ENOUGH / 10 or change < previous)):
+            break
+        previous = change
+        if i % 16 == 15:
+            check_time()
+    return state, elbo, change
+
+
+def _posterior(run: Run, field: MeanField, state: list[Array]) -> Posterior:
+    density, count, seed = run.density, run.count(), run.seed()
+    beliefs = {belief.variable.name: belief for belief in field.beliefs.values()}
+    values = dict(zip(field.state, state, strict=True))
+
+    def draws(rows: int, rng: Any) -> Draws:
+        outputs = [(field.beliefs[v.node].draw(), v.size) for v in density.variables]
+        return Draws.of(density, Program(field.state, outputs)(*state, rng=rng, rows=rows))
+
+    sample = cache(lambda: draws(sample_size(run), Stratified(np.random.default_rng([seed, 1]))))
+
+    def law(name: str) -> Law | None:
+        belief = beliefs.get(name)
+        own = [values[x] for x in belief.state] if belief else []
+        if isinstance(belief, NormalBelief):
+            variances = gather(belief.covariance, belief.precision.diagonal)
+            (variance,) = Program(belief.state, [(variances, belief.variable.size)])(*own)
+            return Named(stats.norm, loc=own[0], scale=np.sqrt(variance))
+        if isinstance(belief, LabelBelief):
+            return Tabulated(belief.values, np.exp(own[0]).reshape(belief.values.size, -1))
+        if isinstance(belief, FamilyBelief) and (found := belief.family.marginals(*own)):
+            return Named(found[0], **found[1])
+        return None
+
+    return run.posterior(make_draws=lambda: draws(count, np.random.default_rng(seed)), make_sample=sample, make_law=law)

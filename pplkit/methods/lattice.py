@@ -1,0 +1,291 @@
+"""Quadrature by the trapezoid rule on centred, scaled and stretched coordinates, in logs.
+
+For a smooth density the rule converges exponentially, so dropping every other point gives a
+cautious estimate of the error. See Trefethen and Weideman (2014), The exponentially convergent
+trapezoidal rule.
+"""
+
+from functools import cached_property
+
+import numpy as np
+from scipy import interpolate, special
+
+from pplkit.clock import check_time
+from pplkit.density.node import Array
+from pplkit.density.program import Program
+from pplkit.density.algebra import gather
+from pplkit.density.target import Target
+from pplkit.density.variable import Bijection
+from pplkit.errors import TooLargeError
+from pplkit.methods.patches import Patches
+from pplkit.results.laws import Law, invert, weighted_moments
+
+MAX_DIM = 3
+# By dimension: the error aimed at, the mass allowed at an edge, and the most points.
+_TOLERANCE = {0: 0.0, 1: 1e-10, 2: 1e-9, 3: 2e-3}
+_EDGE = {0: 0.0, 1: 1e-14, 2: 1e-12, 3: 1e-7}
+_MAX_POINTS = {0: 2**22, 1: 2**20, 2: 2**20, 3: 2**20}
+_MAX_WORK = 1e9
+# Lattice coordinates t are even within this many sds, and stretch exponentially beyond.
+_EVEN = 4.0
+_FURTHEST = 400.0
+# The error is estimated on at most this many elements of each quantity.
+_FOLLOWED = 3
+
+
+def _stretched(t: Array) -> Array:
+    return _EVEN * np.sinh(t / _EVEN)
+
+
+class Lattice:
+    """One grid, laid over each patch. Only the axis `first` is sure to run along its coordinate."""
+
+    def __init__(self, target: Target, patches: Patches, box: Bijection, moments: Array, first: int = 0) -> None:
+        self.target, self.patches, self.box, self.moments = target, patches, box, moments
+        self.smooth = np.flatnonzero(~target.discrete)
+        self.dim, self.first = self.smooth.size, first
+        self._frame()
+        self._program, self._orders = self._followed()
+        self.most = int(min(_MAX_POINTS[self.dim], max(_MAX_WORK / max(self._program.work, 1), 300)))
+        self._refine()
+
+    def _frame(self) -> None:
+        """Centres and roots in the coordinates that the box maps to the whole line."""
+        box, covs, d = self.box, self.patches.covs, self.dim
+        sds = np.sqrt(np.diagonal(covs, axis1=1, axis2=2))
+        margin = np.minimum(sds, (box.upper - box.lower) / 2)
+        self.centres = box.forward(np.clip(self.patches.centres[:, self.smooth], box.lower + margin, box.upper - margin))
+        boxed = np.isfinite(box.lower) | np.isfinite(box.upper)
+        scaled = np.where(boxed, np.minimum(sds * np.exp(-box.log_slope(self.centres)), 1), sds)
+        correlations = covs / (sds[:, :, None] * sds[:, None])
+        self.sheared = d > 1 and bool((np.abs(correlations - np.eye(d)) > 0.5).any())
+        order = np.r_[self.first, np.delete(np.arange(d), self.first)] if d else np.arange(0)
+        roots = np.broadcast_to(np.eye(d), covs.shape)
+        if self.sheared:
+            back = np.argsort(order)
+            roots = np.linalg.cholesky(correlations[:, order][:, :, order])[:, back][:, :, back]
+        self.roots = scaled[:, :, None] * roots
+
+    def _followed(self) -> tuple[Program, Array]:
+        """The log density with a few watched values, and how many moments each of those has."""
+        outputs, orders, start = [(self.target.node, 1)], [], 0
+        for node, size in self.target.watch.values():
+            chosen = np.unique(np.linspace(0, size - 1, _FOLLOWED).astype(int))
+            outputs.append((gather(node, chosen), chosen.size))
+            orders.append(self.moments[start + chosen])
+            start += size
+        return Program(self.target.inputs, outputs), np.concatenate(orders)
+
+    def place(self, patch: Array, t: Array) -> tuple[Array, Array]:
+        """The points at lattice coordinates `t`, and the log of the volume that each stands for."""
+        roots = self.roots[patch] if len(self.roots) > 1 else self.roots
+        w = self.centres[patch] + np.einsum("...ij,...j->...i", roots, _stretched(t))
+        points = self.patches.centres[patch]
+        points[:, self.smooth] = self.box.backward(w) if self._boxed else w
+        log_volume = np.log(np.cosh(t / _EVEN)).sum(axis=1) + np.linalg.slogdet(self.roots)[1][patch]
+        if self._boxed:
+            log_volume += self.box.log_slope(w).sum(axis=1)
+        return points, log_volume + self._log_share(patch, w)
+
+    @cached_property
+    def _boxed(self) -> bool:
+        return bool(np.isfinite([self.box.lower, self.box.upper]).any())
+
+    @cached_property
+    def _rivals(self) -> Array:
+        """For each patch, those with the same discrete values, padded with -1."""
+        cases = self.patches.centres[:, self.target.discrete]
+        case = np.unique(cases, axis=0, return_inverse=True)[1] if self.dim and cases.size else np.arange(len(cases)) * (not self.dim)
+        order, counts = np.argsort(case, kind="stable"), np.bincount(case)
+        slots = np.arange(counts.max())
+        places = np.minimum((np.cumsum(counts) - counts)[case, None] + slots, len(case) - 1)
+        return np.where(slots < counts[case, None], order[places], -1)
+
+    def _log_share(self, patch: Array, w: Array) -> Array | float:
+        """Patches that overlap split the density smoothly, each taking what is nearest to it."""
+        if self._rivals.shape[1] == 1:
+            return 0.0
+        inverse, log_volume = np.linalg.inv(self.roots), np.linalg.slogdet(self.roots)[1]
+
+        def claim(k: Array) -> Array:
+            z = np.einsum("nij,nj->ni", inverse[k], w - self.centres[k])
+            return self.patches.log_mass[k] - log_volume[k] - 15 * np.log1p((z**2).sum(axis=1) / 30)
+
+        claims = [np.where(k >= 0, claim(k), -np.inf) for k in self._rivals[patch].T]
+        return claim(patch) - np.logaddexp.reduce(claims, axis=0)
+
+    def _evaluate(self, low: Array, high: Array, step: Array) -> None:
+        check_time()
+        self.step = step.copy()
+        self.axes = [np.arange(np.floor(a / h), np.ceil(b / h) + 1) * h for a, b, h in zip(low, high, step, strict=True)]
+        self.shape = (len(self.centres), *(axis.size for axis in self.axes))
+        self.points, log_volume = self.place(*self._cells(np.arange(np.prod(self.shape))))
+        logp, *values = self._program(*self.target.split(self.points), rows=len(self.points))
+        self.log_heights = np.where(np.isfinite(logp[:, 0]), logp[:, 0] + log_volume, -np.inf)
+        self.log_mass = float(special.logsumexp(self.log_heights) + np.log(step).sum())
+        self.weights = special.softmax(self.log_heights)
+        followed = np.where(self.weights[:, None] > 0, np.nan_to_num(np.hstack(values), posinf=1e150, neginf=-1e150), 0)
+        mean, sd = weighted_moments(followed, self.weights)
+        with np.errstate(all="ignore"):
+            z = np.nan_to_num((followed - mean) / np.where(sd > 1e-9 * np.abs(mean), sd, np.inf)).T
+            tests = np.vstack([np.ones((1, len(followed))), z[self._orders > 1], z[self._orders > 1] ** 2 / 2])
+            self._tests = np.nan_to_num(tests * self.weights).reshape(-1, *self.shape)
+
+    @property
+    def relevance(self) -> Array:
+        """Each point's greatest share of the mass or of a moment."""
+        return np.abs(self._tests).max(axis=0).ravel()
+
+    def _cells(self, index: Array) -> tuple[Array, Array]:
+        patch, *places = np.unravel_index(index, self.shape)
+        t = [axis[place] for axis, place in zip(self.axes, places, strict=True)]
+        return patch, np.column_stack(t) if t else np.empty((index.size, 0))
+
+    def _along(self, axis: int) -> tuple[Array, float]:
+        """How much each slab matters, and how much the answer changes if every other is dropped."""
+        tests = np.moveaxis(self._tests, axis + 2, 1).reshape(len(self._tests), self.shape[axis + 1], -1)
+        sums = tests.sum(axis=2)
+        return np.abs(sums).max(axis=0), float(np.abs(sums[:, ::2].sum(axis=1) - sums[:, 1::2].sum(axis=1)).max())
+
+    def _refine(self) -> None:
+        d, patches = self.dim, len(self.centres)
+        low, high, step = np.full(d, -6.0), np.full(d, 6.0), np.full(d, 1.0 if d == 3 or patches > 50 else 0.5)
+
+        def affordable(low: Array, high: Array, step: Array) -> bool:
+            return patches * np.prod((high - low) / step + 1) <= self.most
+
+        if not affordable(low, high, step):
+            names = ", ".join(v.name for v in self.target.variables)
+            raise TooLargeError(f"Quadrature over {names} is past its limit of {self.most:,} points for this model. Use pk.fit.")
+        self.error, before = self.patches.missed, np.full(d, np.inf)
+        for _ in range(60):
+            self._evaluate(low, high, step)
+            if not d:
+                return
+            slabs, gaps = zip(*(self._along(axis) for axis in range(d)), strict=True)
+            edges = np.array([[slab[:2].sum(), slab[-2:].sum()] for slab in slabs]) / step[:, None]
+            self.error = self.patches.missed + sum(gaps) + float(edges.sum())
+            new_low, new_high, new_step = low.copy(), high.copy(), step.copy()
+            for axis, slab in enumerate(slabs):
+                used = self.axes[axis][slab > _EDGE[d] * step[axis] / 30]
+                short = edges[axis] > _EDGE[d]
+                reach = np.clip(np.array([low[axis], high[axis]]) + short * [-1, 1] * (high[axis] - low[axis]) / 3, -_FURTHEST, _FURTHEST)
+                # A first look is too coarse to show where nothing is.
+                crop = step[axis] < 0.3 or d == 3
+                new_low[axis] = reach[0] if short[0] or not crop else max(reach[0], min(used[0] - 1.5 * step[axis], -1))
+                new_high[axis] = reach[1] if short[1] or not crop else min(reach[1], max(used[-1] + 1.5 * step[axis], 1))
+            widened = ((new_low < low) | (new_high > high)).any() and affordable(new_low, new_high, step)
+            noise = 1e-14 * abs(self.log_mass)
+            if not widened:
+                new_low, new_high = np.maximum(new_low, low), np.minimum(new_high, high)
+                for axis in np.argsort(gaps)[::-1]:
+                    finer = np.where(np.arange(d) == axis, new_step / 2, new_step)
+                    # A small error that has stopped shrinking is rounding in the density itself.
+                    stalled = before[axis] / 3 < gaps[axis] < 1e-6
+                    inexact = gaps[axis] > max(_TOLERANCE[d], noise) and not stalled
+                    if (inexact or step[axis] > (0.5 if d == 3 else 0.25)) and affordable(new_low, new_high, finer):
+                        new_step, before[axis] = finer, gaps[axis]
+                if (new_step == step).all():
+                    return
+            low, high, step = new_low, new_high, new_step
+
+    def near(self, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Stratified points within cells chosen by weight, and their log importance ratios."""
+        below = np.cumsum(self.weights)
+        marks = (np.arange(count) + rng.random()) / count * below[-1]
+        cell = np.minimum(np.searchsorted(below, marks), below.size - 1)
+        patch, t = self._cells(cell)
+        jitter = rng.random(t.shape)
+        jitter[:, -1:] = ((marks - below[cell]) / self.weights[cell] + 1)[:, None]
+        points, log_volume = self.place(patch, t + (jitter - 0.5) * self.step)
+        return points, self.target.logp(points) + log_volume - self.log_heights[cell]
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        """Independent draws: a few Metropolis steps take out the bias of drawing evenly in a cell."""
+        points, ratios = np.empty((count, self.target.dim)), np.full(count, -np.inf)
+        for attempt in range(50):
+            proposed, found = (part[order] for order in [rng.permutation(count)] for part in self.near(count, rng))
+            accept = found > ratios + np.log(rng.random(count))
+            points[accept], ratios[accept] = proposed[accept], found[accept]
+            if np.isfinite(ratios).all() and (attempt >= 2 or not self.dim):
+                break
+        return points
+
+    def curve(self, axis: int) -> "Curve":
+        """The marginal of one continuous coordinate, before the box is mapped back."""
+        if self.sheared and axis != self.first:
+            return Lattice(self.target, self.patches, self.box, self.moments, axis).curve(axis)
+        heights = np.moveaxis(self.weights.reshape(self.shape), axis + 1, 1).reshape(*np.take(self.shape, [0, axis + 1]), -1).sum(axis=2)
+        kept = heights.sum(axis=1) > 1e-14
+        return Curve(self.axes[axis], heights[kept], self.centres[kept, axis], self.roots[kept, axis, axis], self.box[axis])
+
+
+class Curve:
+    """A one-dimensional density, as a sum over patches of functions on the lattice's axis."""
+
+    def __init__(self, t: Array, heights: Array, centres: Array, scales: Array, box: Bijection) -> None:
+        self.centres, self.scales, self.box = centres, scales, box
+        factor = int(np.clip(2048 // t.size, 1, 16))
+        # The heights vanish at both ends, so Fourier interpolation is as accurate as the rule.
+        fine = np.fft.irfft(np.fft.rfft(np.pad(heights, ((0, 0), (0, 1 - t.size % 2)))), (t.size | 1) * factor)
+        self.t = t[0] + np.arange(fine.shape[1]) * (t[1] - t[0]) / factor
+        self.pieces = [interpolate.CubicSpline(self.t, row) for row in np.maximum(fine, 0)]
+        self.integrals = [piece.antiderivative() for piece in self.pieces]
+        self.total = sum(float(integral(self.t[-1])) for integral in self.integrals)
+        self.heaviest = int(np.argmax(heights.sum(axis=1)))
+
+    def _t(self, w: Array) -> Array:
+        return _EVEN * np.arcsinh((w - self.centres[:, None]) / (self.scales[:, None] * _EVEN))
+
+    def _below(self, w: Array) -> Array:
+        t = np.clip(self._t(w), self.t[0], self.t[-1])
+        return np.clip(sum(f(row) for f, row in zip(self.integrals, t, strict=True)) / self.total, 0, 1)
+
+    def cdf(self, u: Array) -> Array:
+        w = self.box.forward(u)
+        return self._below(w) if self.box.increasing else 1 - self._below(w)
+
+    def pdf(self, u: Array) -> Array:
+        w = self.box.forward(u)
+        t = self._t(w)
+        inside = (t > self.t[0]) & (t < self.t[-1])
+        t = np.where(inside, t, 0)
+        heights = np.array([f(row) for f, row in zip(self.pieces, t, strict=True)]) * inside
+        found = (heights / (self.scales[:, None] * np.cosh(t / _EVEN))).sum(axis=0) / self.total
+        return np.maximum(found, 0) * np.exp(-self.box.log_slope(np.where(np.isfinite(w), w, 0)))
+
+    def ppf(self, q: Array) -> Array:
+        q = q if self.box.increasing else 1 - q
+        centre, scale = self.centres[self.heaviest], self.scales[self.heaviest]
+        w = invert(lambda w, _: self._below(w), q, np.zeros(q.size), centre + scale * special.ndtri(q), np.full(q.size, scale))
+        return self.box.backward(w)
+
+
+class Integrated(Law):
+    """The unconstrained coordinates of one variable, each by its own `Curve`."""
+
+    family = "quadrature"
+
+    def __init__(self, lattice: Lattice, axes: Array) -> None:
+        self.lattice, self.axes = lattice, axes
+        self._curves: dict[int, Curve] = {}
+
+    def _each(self, method: str, x: Array, i: Array) -> Array:
+        out = np.empty(x.size)
+        for element in np.unique(i):
+            if element not in self._curves:
+                self._curves[element] = self.lattice.curve(self.axes[element])
+            out[i == element] = getattr(self._curves[element], method)(x[i == element])
+        return out
+
+    def moments(self) -> tuple[Array, Array]:
+        return weighted_moments(self.lattice.points[:, self.lattice.smooth[self.axes]], self.lattice.weights)
+
+    def density(self, x: Array, i: Array) -> Array:
+        return self._each("pdf", x, i)
+
+    def cdf(self, x: Array, i: Array) -> Array:
+        return self._each("cdf", x, i)
+
+    def ppf(self, q: Array, i: Array) -> Array:
+        return self._each("ppf", q, i)

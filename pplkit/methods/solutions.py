@@ -1,0 +1,198 @@
+"""Exact posteriors: conjugate variables given the rest, and the rest in closed form or on a lattice."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import special, stats
+
+from pplkit.checks.modes import modes_of
+from pplkit.density.node import Array, Node, const
+from pplkit.density.program import Program
+from pplkit.density.variable import Variable
+from pplkit.methods.lattice import Integrated, Lattice
+from pplkit.methods.patches import find_patches, walls
+from pplkit.methods.posterior import Draws, Stratified
+from pplkit.results.checks import Check
+from pplkit.results.fit import Evidence
+from pplkit.results.laws import Law, Mapped, Mixed, Named, weighted_moments
+from pplkit.structure.collapse import Collapsed
+from pplkit.structure.conditionals import Conjugate
+from pplkit.structure.families import Wishart
+
+# The most error at which quadrature is trusted: a tenth of the promise.
+MAX_ERROR = 0.01
+# The most numbers in the parameters of one mixture marginal.
+_MAX_MIXTURE = 40_000_000
+# Longer Deterministics are summarised from draws.
+_MAX_ANALYTIC = 5000
+
+
+class Solution(ABC):
+    """`points` and `weights` stand for the variables that are not collapsed."""
+
+    evidence: Evidence
+    points: Array
+    weights: Array
+
+    def __init__(self, collapsed: Collapsed) -> None:
+        self.collapsed, self.density = collapsed, collapsed.density
+        self._by_name = {v.name: v for v in self.density.variables}
+
+    @abstractmethod
+    def checks(self) -> list[Check]: ...
+
+    @abstractmethod
+    def draws(self, count: int, rng: np.random.Generator) -> Draws:
+        """Independent draws."""
+
+    @abstractmethod
+    def sample(self, count: int, rng: np.random.Generator) -> Draws:
+        """Draws spread more evenly than independent ones, perhaps weighted."""
+
+    @abstractmethod
+    def _own_law(self, name: str, sample: Callable[[], Draws]) -> Law | None:
+        """The law of a quantity that depends on no collapsed variable."""
+
+    def mixture(self, outputs: list[tuple[Node, int]], build: Callable[..., tuple[Any, dict[str, Array]]]) -> Law | None:
+        """The law whose distribution and arguments `build` gives from the outputs' values."""
+        fixed = not any(node.sources for node, _ in outputs)
+        points = self.points[:1] if fixed else self.points
+        if len(points) * sum(size for _, size in outputs) > _MAX_MIXTURE:
+            return None
+        distribution, arguments = build(*self.collapsed.evaluate(outputs, points))
+        return Named(distribution, **arguments) if len(points) == 1 else Mixed(distribution, self.weights, **arguments)
+
+    def normal_law(self, mean: Node, variance: Node, size: int) -> Law | None:
+        return self.mixture([(mean, size), (variance, size)], lambda m, v: (stats.norm, {"loc": m, "scale": np.sqrt(np.maximum(v, 1e-300))}))
+
+    def law(self, name: str, sample: Callable[[], Draws]) -> Law | None:
+        collapsed, value = self.collapsed, self.density.quantities[name]
+        if all(self.density.by_node[x] in collapsed.rest for x in value.node.sources):
+            return self._own_law(name, sample)
+        conditional = collapsed.owner.get(self.density.by_node.get(value.node))  # type: ignore[arg-type]
+        if isinstance(conditional, Conjugate) and value.size == value.node.size:
+            family = conditional.family
+            outputs = list(zip(family.parameters, family.sizes, strict=True))
+            if not isinstance(family, Wishart):
+                return self.mixture(outputs, family.marginals)
+            means, variances = family.moments(*collapsed.evaluate(outputs, self.points))
+            mean, spread = weighted_moments(means, self.weights)
+            return sample().law(name, lambda: (mean, np.sqrt(spread**2 + self.weights @ variances)))
+        if name in self._by_name or value.size <= _MAX_ANALYTIC:
+            found = collapsed.normal_moments(value.node, value.size)
+            return self.normal_law(*found, value.size) if found else None
+        return None
+
+
+class ClosedForm(Solution):
+    """Every variable is collapsed, but for the scale of a Normal-Gamma or Normal-inverse-gamma model."""
+
+    def __init__(self, collapsed: Collapsed) -> None:
+        super().__init__(collapsed)
+        self.scale, self.weights = collapsed.scale_family, np.ones(1)
+        self.points, marginal = np.empty((1, 0)), const(0)
+        if self.scale:
+            centre = self.scale.centre()
+            self.points = self._free(centre.data[None])
+            marginal = sum((piece.total() for piece in self.scale.pieces(centre)), const(0))
+        value = collapsed.evaluate([(collapsed.logp - marginal, 1)], self.points)[0]
+        self.evidence = Evidence(float(value[0, 0]), 0.0, "closed form")
+
+    def _free(self, values: Array) -> Array:
+        variable: Variable = self.collapsed.rest[0]
+        return Program([variable.node], [(variable.forward, 1)])(values)[0]
+
+    def checks(self) -> list[Check]:
+        lost = -float(np.log10(self.collapsed.evaluate([(self.collapsed.soundness, 1)], self.points)[0][0, 0]))
+        message = f"the closed form matches the model's log density, and loses {abs(lost):.0f} of 16 digits to rounding"
+        return [Check("closed form", lost <= 13, abs(lost), 13, message, "centre and scale the predictors")]
+
+    def _complete(self, count: int, rng: Any) -> Draws:
+        points = np.empty((count, 0))
+        if self.scale:
+            points = self._free(Program([], [(self.scale.draw(), 1)])(rng=rng, rows=count)[0])
+        return Draws.of(self.density, self.collapsed.complete(points, rng))
+
+    def draws(self, count: int, rng: np.random.Generator) -> Draws:
+        return self._complete(count, rng)
+
+    def sample(self, count: int, rng: np.random.Generator) -> Draws:
+        return self._complete(count, Stratified(rng))
+
+    def _own_law(self, name: str, sample: Callable[[], Draws]) -> Law | None:
+        if not self.scale or self.density.quantities[name].node is not self.collapsed.rest[0].node:
+            return None
+        distribution, arguments = self.scale.marginals(*(p.data[None] for p in self.scale.parameters))  # type: ignore[misc]
+        return Named(distribution, **arguments)
+
+    def normal_law(self, mean: Node, variance: Node, size: int) -> Law | None:
+        """Student's t, if the variance is in proportion to the model's and the mean is free of it."""
+        if not (self.scale and (mean.sources or variance.sources)):
+            return super().normal_law(mean, variance, size)
+        centre = self.scale.centre().data[0]
+        points = self._free(np.array([[centre], [centre / 4 if self.scale.name == "Gamma" else centre * 4]]))
+        means, variances = self.collapsed.evaluate([(mean, size), (variance, size)], points)
+        sd = np.sqrt(variances[0])
+        if not (np.allclose(variances[1], 4 * variances[0], rtol=1e-8, atol=0) and (np.abs(means[1] - means[0]) < 1e-6 * sd).all()):
+            return None
+        return Named(stats.t, df=2 * self.scale.parameters[0].data, loc=means[0], scale=sd)
+
+
+class Quadrature(Solution):
+    """The variables that are left are integrated on a lattice, or summed."""
+
+    def __init__(self, collapsed: Collapsed, moments: Array) -> None:
+        super().__init__(collapsed)
+        self.target = target = collapsed.target
+        patches = find_patches(self.density, target)
+        self.lattice = lattice = Lattice(target, patches, walls(target, patches), moments)
+        # Mixtures leave out the points that can change no digit that the rule gets right.
+        used = lattice.relevance > (1e-10 if lattice.dim == 3 else 1e-17)
+        self.points, self.weights = lattice.points[used], lattice.weights[used] / lattice.weights[used].sum()
+        # Where few digits survive the factorisation, the mass that follows may be lost as well.
+        unsound = collapsed.evaluate([(collapsed.soundness, 1)], self.points)[0][:, 0] < 1e-12
+        self.error = lattice.error + float(self.weights @ unsound)
+        kinds = ["quadrature"] * bool(lattice.dim) + ["summation"] * bool(target.discrete.any())
+        method = " and ".join(["closed form"] * bool(collapsed.conditionals) + kinds)
+        self.evidence = Evidence(lattice.log_mass, self.error, method)
+
+    def checks(self) -> list[Check]:
+        message = f"the estimated error of the mass, the means and the sds is {self.error:.1g}"
+        checks = [Check("quadrature error", self.error <= MAX_ERROR, self.error, MAX_ERROR, message, "use pk.fit")]
+        complete = self.target.discrete.any() or modes_of(self.density, self.target).complete
+        count = len(self.lattice.centres)
+        message = f"each of the {count} modes found was integrated" if count > 1 else "dispersed starts found one mode"
+        message = message if complete else f"{count} modes were found and more kept turning up"
+        return [*checks, Check("other modes", complete, 1 - complete, 0, message, "use a tighter prior")]
+
+    def draws(self, count: int, rng: np.random.Generator) -> Draws:
+        return Draws.of(self.density, self.collapsed.complete(self.lattice.draw(count, rng), rng))
+
+    def sample(self, count: int, rng: np.random.Generator) -> Draws:
+        points, ratios = self.lattice.near(count, rng)
+        points, ratios = points[np.isfinite(ratios)], ratios[np.isfinite(ratios)]
+        return Draws.of(self.density, self.collapsed.complete(points, Stratified(rng)), special.softmax(ratios))
+
+    @cached_property
+    def _grid(self) -> Draws:
+        rest = self.collapsed.rest
+        values = self.collapsed.evaluate([(v.node, v.size) for v in rest], self.points)
+        return Draws(self.density, {v.name: x for v, x in zip(rest, values, strict=True)}, self.weights)
+
+    def _own_law(self, name: str, sample: Callable[[], Draws]) -> Law | None:
+        on_grid, value = self._grid.law(name), self.density.quantities[name]
+        sources = [self.density.by_node[x] for x in value.node.sources]
+        if all(v.discrete for v in sources):
+            return on_grid
+        variable = self._by_name.get(name)
+        if on_grid.discrete or value.size > _MAX_ANALYTIC:  # a step function converges slowly
+            return None
+        if variable is None or variable.bijection is None:
+            return sample().law(name, on_grid.moments)
+        axes = np.searchsorted(self.lattice.smooth, np.arange(self.target.dim)[self.target.slices[variable]])
+        law = Mapped(Integrated(self.lattice, axes), variable.bijection, on_grid.moments)
+        law.family = "quadrature"
+        return law

@@ -1,0 +1,1 @@
+"""Fits, marginals and checks as data."""

@@ -1,0 +1,228 @@
+"""The result of every fitting method."""
+
+import html
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pplkit.errors import InputError, TooLargeError
+from pplkit.results.checks import Checks
+from pplkit.results.laws import Array
+from pplkit.results.marginal import Marginal
+from pplkit.results.naming import Naming
+
+_ROWS_SHOWN = 20
+_MAX_MATRIX = 5000
+
+
+class UnknownVariableError(InputError, KeyError):
+    """The fit has no variable of that name."""
+
+    __str__ = Exception.__str__  # KeyError would put the message in quotes
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A log marginal likelihood, its error (infinite if unknown), and how it was obtained."""
+
+    value: float
+    error: float
+    method: str
+
+    def __str__(self) -> str:
+        error = "" if self.error == 0 else f" ± {self.error:.1g}" if self.error < np.inf else ", error unknown"
+        return f"{self.value:.6f}{error} ({self.method})"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One route that `pplkit.fit` tried, and what came of it."""
+
+    method: str
+    outcome: str
+    seconds: float
+
+
+@dataclass(frozen=True, eq=False)
+class Gaussian:
+    """A normal approximation on the scale of its fit.
+
+    Attributes
+    ----------
+    labels : list of str
+    mean, sd : ndarray
+    cov, precision : ndarray
+        Where the natural scale has constraints, as a simplex does, `cov` is singular and
+        `precision` is its pseudo-inverse.
+    scale : {"unconstrained", "natural"}
+    mass_outside : float
+        The mass on values that the model rules out; measured only on the natural scale.
+    linear_response_sd : ndarray or None
+        For mean-field ADVI, the sds corrected for the correlations that it ignores.
+    """
+
+    labels: list[str]
+    mean: Array
+    scale: str
+    _root: Array = field(repr=False)
+    _precision: Array | None = field(default=None, repr=False)
+    mass_outside: float = 0.0
+    _response: Callable[[], Array | None] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        self.mean.flags.writeable = False
+
+    @property
+    def sd(self) -> Array:
+        return self._root.copy() if self._root.ndim == 1 else np.linalg.norm(self._root, axis=1)
+
+    @property
+    def cov(self) -> Array:
+        return self._diagonal(2) if self._root.ndim == 1 else self._root @ self._root.T
+
+    @property
+    def precision(self) -> Array:
+        if self._precision is not None:
+            return self._precision.copy()
+        if self._root.ndim == 1:
+            return self._diagonal(-2)
+        square = self._root.shape[0] == self._root.shape[1]
+        inverse = np.linalg.inv(self._root) if square else np.linalg.pinv(self._root)
+        return inverse.T @ inverse
+
+    def _diagonal(self, power: float) -> Array:
+        if self._root.size > _MAX_MATRIX:
+            raise TooLargeError(f"This matrix is diagonal and {self._root.size:,} wide: use .sd.")
+        return np.diag(self._root**power)
+
+    @cached_property
+    def linear_response_sd(self) -> Array | None:
+        return self._response() if self._response else None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """A posterior, and the verdict on it. ``fit[name]`` is a variable's `Marginal`.
+
+    Attributes
+    ----------
+    method : str
+        The method that answered.
+    trusted : bool
+        Whether every mean is within 0.1 posterior sd and every sd within 10%.
+    verdict : str
+        The same in words, with the remedy if there is need of one.
+    checks : Checks
+    seconds : dict
+        Wall time spent to "compile", "run" and "check".
+    idata : xarray.DataTree
+        Equally weighted draws for ArviZ, with the verdict in its attributes.
+    log_evidence : float or None
+    evidence : Evidence or None
+        The same with its error and how it was obtained.
+    gaussian : Gaussian or None
+        For Laplace and ADVI.
+    elbo : ndarray or None
+        For variational fits, by iteration.
+    attempts : tuple of Attempt
+        What `pplkit.fit` tried.
+    var_names : tuple of str
+        The variables in `idata` and `summary`.
+    """
+
+    method: str
+    checks: Checks
+    seconds: Mapping[str, float]
+    var_names: tuple[str, ...]
+    naming: Naming
+    source: Any  # makes the marginals and the draws when they are first asked for
+    evidence: Evidence | None = None
+    gaussian: Gaussian | None = None
+    elbo: Array | None = None
+    attempts: tuple[Attempt, ...] = ()
+
+    @property
+    def trusted(self) -> bool:
+        return self.checks.trusted
+
+    @property
+    def verdict(self) -> str:
+        return self.checks.verdict
+
+    @property
+    def log_evidence(self) -> float | None:
+        return self.evidence.value if self.evidence else None
+
+    def __getitem__(self, name: str) -> Marginal:
+        if name not in self:
+            known = ", ".join(self.source.names)
+            raise UnknownVariableError(f"This fit has no variable {name!r}. It has: {known}.")
+        return self.source.marginal(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.source.names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.var_names)
+
+    @cached_property
+    def idata(self) -> Any:
+        tree = self.source.idata(self.var_names)
+        attributes: dict[str, Any] = {
+            "pplkit_method": self.method,
+            "pplkit_trusted": int(self.trusted),  # netCDF has no booleans or dicts
+            "pplkit_verdict": self.verdict,
+            "pplkit_checks": self.checks.table().reset_index().to_json(orient="records"),
+        }
+        if self.evidence:
+            attributes["pplkit_log_evidence"] = self.evidence.value
+            attributes["pplkit_log_evidence_error"] = self.evidence.error
+            attributes["pplkit_log_evidence_method"] = self.evidence.method
+        tree.attrs.update(attributes)
+        tree["posterior"].attrs.update(attributes)
+        return tree
+
+    def summary(self, var_names: Sequence[str] | str | None = None) -> pd.DataFrame:
+        """The mean, sd and 5%, 50% and 95% quantiles of every element."""
+        return self._summary([var_names] if isinstance(var_names, str) else var_names)
+
+    def _summary(self, names: Sequence[str] | None, most: int | None = None) -> pd.DataFrame:
+        frames = []
+        for name in self.var_names if names is None else names:
+            marginal = self[name].ravel()[:most]
+            quantiles = marginal.ppf([[0.05], [0.5], [0.95]])
+            columns = {"mean": marginal.mean(), "sd": marginal.std()}
+            if (corrected := self.source.linear_response(name)) is not None:
+                columns["sd_linear_response"] = corrected[:most]
+            columns |= dict(zip(("5%", "50%", "95%"), quantiles, strict=True))
+            labels = [self.naming.label(name, i) for i in range(marginal.shape[0])]
+            frames.append(pd.DataFrame(columns, labels))
+            if most is not None and (most := most - len(labels)) <= 0:
+                break
+        return pd.concat(frames)
+
+    def _notes(self) -> list[str]:
+        shown = self.var_names[:_ROWS_SHOWN]
+        notes = [f"{name} ~ {self[name].describe()}" for name in shown if self[name].parameters]
+        hidden = sum(map(self.naming.size, self.var_names)) - _ROWS_SHOWN
+        notes += [f"and {hidden:,} more rows in summary()"] * (hidden > 0)
+        notes += [f"log evidence {self.evidence}"] * bool(self.evidence)
+        notes += [f"passed over {a.method}: {a.outcome}" for a in self.attempts[:-1]]
+        return [*notes, f"{self.method}, {sum(self.seconds.values()):.2g} s"]
+
+    def __repr__(self) -> str:
+        table = self._summary(None, _ROWS_SHOWN).to_string(float_format="{:.4g}".format)
+        return "\n".join([self.verdict, table, *self._notes()])
+
+    def _repr_html_(self) -> str:
+        colour = "#1a7f37" if self.trusted else "#cf222e"
+        table = self._summary(None, _ROWS_SHOWN).to_html(float_format="{:.4g}".format)
+        return (
+            f'<p style="color:{colour}"><strong>{html.escape(self.verdict)}</strong></p>{table}'
+            f"<p>{'<br>'.join(map(html.escape, self._notes()))}</p>"
+            f"<details><summary>Checks</summary>{self.checks.table().to_html()}</details>"
+        )

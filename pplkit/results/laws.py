@@ -1,0 +1,336 @@
+"""The ways in which the distributions of a variable's elements can be known.
+
+Every method takes flat arrays of equal length: values `x`, and the element `i` that each is for.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import special, stats
+from scipy.optimize import elementwise
+
+type Array = NDArray[Any]
+
+# The most numbers held at once when a law is summarised a few elements at a time.
+_BLOCK = 4_000_000
+
+
+class Law(ABC):
+    discrete = False
+    family: str
+    parameters: dict[str, Array] | None = None
+
+    @abstractmethod
+    def moments(self) -> tuple[Array, Array]:
+        """Every element's mean and sd."""
+
+    @abstractmethod
+    def density(self, x: Array, i: Array) -> Array: ...
+
+    @abstractmethod
+    def cdf(self, x: Array, i: Array) -> Array: ...
+
+    @abstractmethod
+    def ppf(self, q: Array, i: Array) -> Array: ...
+
+    def sf(self, x: Array, i: Array) -> Array:
+        return 1 - self.cdf(x, i)
+
+
+# How each SciPy distribution is shown: its usual name and parameters, Gamma by shape and rate.
+_SHOWN: dict[str, tuple[str, Callable[..., dict[str, Array]]]] = {
+    "norm": ("Normal", lambda loc, scale: {"mu": loc, "sigma": scale}),
+    "t": ("StudentT", lambda df, loc, scale: {"nu": df, "mu": loc, "sigma": scale}),
+    "gamma": ("Gamma", lambda a, scale: {"alpha": a, "beta": 1 / scale}),
+    "invgamma": ("InverseGamma", lambda a, scale: {"alpha": a, "beta": scale}),
+    "beta": ("Beta", lambda a, b: {"alpha": a, "beta": b}),
+    "nbinom": ("NegativeBinomial", lambda n, p: {"n": n, "p": p}),
+    "betabinom": ("BetaBinomial", lambda n, a, b: {"n": n, "alpha": a, "beta": b}),
+    "lomax": ("Lomax", lambda c, scale: {"alpha": c, "scale": scale}),
+}
+
+
+class Named(Law):
+    """A SciPy distribution, with an array of each argument."""
+
+    def __init__(self, distribution: Any, **arguments: Any) -> None:
+        self.distribution = distribution
+        flat = np.broadcast_arrays(*(np.ravel(value) for value in arguments.values()))
+        self.arguments = dict(zip(arguments, flat, strict=True))
+        self.discrete = isinstance(distribution, stats.rv_discrete)
+        self.family, shown = _SHOWN[distribution.name]
+        self.parameters = shown(**self.arguments)
+
+    def _call(self, method: str, x: Array, i: Array) -> Array:
+        return getattr(self.distribution, method)(x, **{k: v[i] for k, v in self.arguments.items()})
+
+    def moments(self) -> tuple[Array, Array]:
+        mean, variance = self.distribution.stats(**self.arguments)
+        return _or_infinite(mean), np.sqrt(_or_infinite(variance))
+
+    def density(self, x: Array, i: Array) -> Array:
+        return self._call("pmf" if self.discrete else "pdf", x, i)
+
+    def cdf(self, x: Array, i: Array) -> Array:
+        return self._call("cdf", x, i)
+
+    def sf(self, x: Array, i: Array) -> Array:
+        return self._call("sf", x, i)
+
+    def ppf(self, q: Array, i: Array) -> Array:
+        return self._call("ppf", q, i)
+
+
+def _or_infinite(moment: Array) -> Array:
+    return np.where(np.isnan(moment), np.inf, moment)
+
+
+class Mixed(Law):
+    """A weighted mixture of one SciPy family; arguments have a row for each component."""
+
+    def __init__(self, distribution: Any, weights: Array, **arguments: Array) -> None:
+        self.distribution, self.weights = distribution, weights / weights.sum()
+        self.arguments = dict(zip(arguments, np.broadcast_arrays(*arguments.values()), strict=True))
+        self.discrete = isinstance(distribution, stats.rv_discrete)
+        self.family = f"mixture of {_SHOWN[distribution.name][0]}"
+
+    def _call(self, method: str, x: Array, i: Array) -> Array:
+        out = np.empty(x.size)
+        for part in blocks(x.size, self.weights.size):
+            given = {name: value[:, i[part]] for name, value in self.arguments.items()}
+            if self.distribution.name == "norm" and method == "cdf":  # the hot path of a summary
+                out[part] = self.weights @ special.ndtr((x[part] - given["loc"]) / given["scale"])
+            else:
+                out[part] = self.weights @ getattr(self.distribution, method)(x[part], **given)
+        return out
+
+    def moments(self) -> tuple[Array, Array]:
+        return self._moments
+
+    @cached_property
+    def _moments(self) -> tuple[Array, Array]:
+        if self.distribution.name == "norm":
+            means, variances = self.arguments["loc"], self.arguments["scale"] ** 2
+        else:
+            means, variances = self.distribution.stats(**self.arguments)
+        with np.errstate(invalid="ignore"):
+            mean = self.weights @ means
+            variance = self.weights @ (variances + (means - mean) ** 2)
+        return _or_infinite(mean), np.sqrt(_or_infinite(variance))
+
+    def density(self, x: Array, i: Array) -> Array:
+        return self._call("pmf" if self.discrete else "pdf", x, i)
+
+    def cdf(self, x: Array, i: Array) -> Array:
+        return self._call("cdf", x, i)
+
+    def sf(self, x: Array, i: Array) -> Array:
+        return self._call("sf", x, i)
+
+    def ppf(self, q: Array, i: Array) -> Array:
+        heaviest = {name: value[np.argmax(self.weights), i] for name, value in self.arguments.items()}
+        law = self.distribution(**heaviest)
+        guess, width = law.ppf(q), law.ppf(0.8) - law.ppf(0.2)
+        if self.distribution.name == "norm":
+            mean, sd = self._moments
+            guess, width = mean[i] + sd[i] * special.ndtri(q), 0.2 * np.minimum(sd[i], 10 * width)
+        if not self.discrete:
+            return invert(self.cdf, q, i, guess, width)
+        # The step function, nudged so that it has no level stretch at a root, crosses at a jump.
+        found = invert(lambda x, j: self.cdf(x + 0.5, j) + 1e-13, q, i, guess, width + 1)
+        return np.round(found + 0.5)
+
+
+def blocks(count: int, height: int) -> Iterator[slice]:
+    """Slices of `count` columns, few enough at a time to hold at this height."""
+    width = max(1, _BLOCK // height)
+    return (slice(start, min(start + width, count)) for start in range(0, count, width))
+
+
+def invert(cdf: Callable[[Array, Array], Array], q: Array, i: Array, guess: Array, width: Array) -> Array:
+    """Solve cdf(x, i) = q near `guess`, which is kept where q is 0 or 1."""
+    out, inner = np.array(guess, dtype=float), (q > 0) & (q < 1)
+
+    def gap(z: Array, q: Array, i: Array, guess: Array, width: Array) -> Array:
+        z, q, i, guess, width = np.broadcast_arrays(z, q, i, guess, width)
+        return cdf((guess + width * z).ravel(), i.astype(np.intp).ravel()).reshape(z.shape) - q
+
+    args = (q[inner], i[inner], out[inner], np.maximum(width[inner], 1e-300))
+    if inner.any():
+        bracket = elementwise.bracket_root(gap, -0.5, 0.5, factor=4, args=args).bracket
+        found = elementwise.find_root(gap, bracket, args=args, tolerances={"xatol": 1e-11, "fatol": 1e-15})
+        out[inner] += args[3] * found.x
+    return out
+
+
+class Mapped(Law):
+    """The law of `bijection.backward(u)` where u has the law `inner`."""
+
+    def __init__(self, inner: Law, bijection: Any, moments: Callable[[], tuple[Array, Array]]) -> None:
+        self.inner, self.bijection, self._moments = inner, bijection, moments
+        bounded = np.isfinite([bijection.lower, bijection.upper]).any()
+        self.family = f"transformed {inner.family}" if bounded else inner.family
+
+    def moments(self) -> tuple[Array, Array]:
+        return self._moments()
+
+    def density(self, x: Array, i: Array) -> Array:
+        u = self.bijection[i].forward(x)
+        inside = np.isfinite(u)
+        u = np.where(inside, u, 0)
+        return np.where(inside, self.inner.density(u, i) * np.exp(-self.bijection[i].log_slope(u)), 0)
+
+    def _tail(self, x: Array, i: Array, lower: bool) -> Array:
+        u = self.bijection[i].forward(x)
+        return np.where(self.bijection.increasing[i] == lower, self.inner.cdf(u, i), self.inner.sf(u, i))
+
+    def cdf(self, x: Array, i: Array) -> Array:
+        return self._tail(x, i, True)
+
+    def sf(self, x: Array, i: Array) -> Array:
+        return self._tail(x, i, False)
+
+    def ppf(self, q: Array, i: Array) -> Array:
+        return self.bijection[i].backward(self.inner.ppf(np.where(self.bijection.increasing[i], q, 1 - q), i))
+
+
+def mapped_normal(mean: Array, sd: Array, bijection: Any) -> Law:
+    """A normal on the unconstrained scale, carried back to the natural one."""
+    inner = Named(stats.norm, loc=mean, scale=sd)
+    low, high = np.isfinite(bijection.lower), np.isfinite(bijection.upper)
+    if not (low | high).any():
+        return inner
+
+    def moments() -> tuple[Array, Array]:
+        with np.errstate(over="ignore", invalid="ignore"):
+            centre = bijection.backward(np.where(low | high, mean + sd**2 / 2, mean))
+            spread = np.where(low | high, np.exp(mean + sd**2 / 2) * np.sqrt(np.expm1(sd**2)), sd)
+        both = np.flatnonzero(low & high)
+        z = np.linspace(-10, 10, 801)[:, None]
+        weights = special.softmax(-(z[:, 0] ** 2) / 2)
+        values = bijection[both].backward(mean[both] + sd[both] * z)
+        centre[both], spread[both] = weighted_moments(values, weights)
+        return centre, spread
+
+    return Mapped(inner, bijection, moments)
+
+
+class Tabulated(Law):
+    """A table of probabilities, with a row for each of `values` and a column for each element."""
+
+    discrete, family = True, "Categorical"
+
+    def __init__(self, values: Array, probabilities: Array) -> None:
+        self.values, self.probabilities = values, probabilities
+
+    def moments(self) -> tuple[Array, Array]:
+        mean = self.values @ self.probabilities
+        return mean, np.sqrt(((self.values[:, None] - mean) ** 2 * self.probabilities).sum(axis=0))
+
+    def density(self, x: Array, i: Array) -> Array:
+        return (self.probabilities[:, i] * (self.values[:, None] == x)).sum(axis=0)
+
+    def cdf(self, x: Array, i: Array) -> Array:
+        return (self.probabilities[:, i] * (self.values[:, None] <= x)).sum(axis=0)
+
+    def ppf(self, q: Array, i: Array) -> Array:
+        below = np.cumsum(self.probabilities, axis=0)[:-1, i]
+        return self.values[(below < q - 1e-12).sum(axis=0)]
+
+
+def weighted_moments(values: Array, weights: Array | None) -> tuple[Array, Array]:
+    """The mean and sd of each column, for weights that sum to 1."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        if weights is None:
+            return values.mean(axis=0), values.std(axis=0)
+        mean = weights @ values
+        return mean, np.sqrt(weights @ (values - mean) ** 2)
+
+
+class Sampled(Law):
+    """Known through `count` draws, perhaps weighted, which `fetch` gives for chosen elements.
+
+    `moments`, if given, are better known than the draws would tell.
+    """
+
+    family = "draws"
+
+    def __init__(
+        self,
+        fetch: Callable[[Array], Array],
+        size: int,
+        count: int,
+        weights: Array | None = None,
+        discrete: bool = False,
+        moments: Callable[[], tuple[Array, Array]] | None = None,
+    ) -> None:
+        self.fetch, self.size, self.count, self.weights = fetch, size, count, weights
+        self.discrete, self._moments = discrete, moments
+
+    def moments(self) -> tuple[Array, Array]:
+        if self._moments:
+            return self._moments()
+        out = np.empty((2, self.size))
+        for part in blocks(self.size, self.count):
+            out[:, part] = weighted_moments(self.fetch(np.arange(part.start, part.stop)), self.weights)
+        return _or_infinite(out[0]), _or_infinite(out[1])
+
+    @cached_property
+    def _even(self) -> Array:
+        return np.full(self.count, 1 / self.count)
+
+    def _each(self, x: Array, i: Array, answer: Callable[[Array, Array, Array], Array]) -> Array:
+        """`answer(x, sorted values, their weights)` for each element asked about."""
+        out, order = np.empty(x.size), np.argsort(i, kind="stable")
+        elements, starts = np.unique(i[order], return_index=True)
+        asked = np.split(order, starts[1:])
+        for part in blocks(elements.size, self.count):
+            for rows, values in zip(asked[part], self.fetch(elements[part]).T, strict=True):
+                if self.weights is None:
+                    out[rows] = answer(x[rows], np.sort(values), self._even)
+                else:
+                    rank = np.argsort(values)
+                    out[rows] = answer(x[rows], values[rank], self.weights[rank])
+        return out
+
+    def density(self, x: Array, i: Array) -> Array:
+        if self.discrete:
+            return self.cdf(x, i) - self.cdf(np.nextafter(x, -np.inf), i)
+        return self._each(x, i, _smoothed_density)
+
+    def cdf(self, x: Array, i: Array) -> Array:
+        def answer(x: Array, values: Array, weights: Array) -> Array:
+            below = np.minimum(np.cumsum(weights), 1)
+            if self.discrete or values[0] == values[-1]:
+                return np.append(0, below)[np.searchsorted(values, x, side="right")]
+            return np.interp(x, values, below - weights / 2, left=0, right=1)
+
+        return self._each(x, i, answer)
+
+    def ppf(self, q: Array, i: Array) -> Array:
+        def answer(q: Array, values: Array, weights: Array) -> Array:
+            below = np.cumsum(weights)
+            if self.discrete:
+                return values[np.minimum(np.searchsorted(below, q - 1e-12), values.size - 1)]
+            return np.interp(q, below - weights / 2, values)
+
+        return self._each(q, i, answer)
+
+
+def _smoothed_density(x: Array, values: Array, weights: Array) -> Array:
+    """ArviZ's kernel estimate, over all but the far tails, which would starve its grid."""
+    from arviz_stats.base import array_stats
+
+    below = np.cumsum(weights)
+    count = int(np.clip(1 / (weights @ weights), 200, 20_000))
+    even = np.interp((np.arange(count) + 0.5) / count, below - weights / 2, values)
+    low, high = np.quantile(even, [0.25, 0.75])
+    kept = even[(even >= low - 8 * (high - low)) & (even <= high + 8 * (high - low))]
+    if kept[0] == kept[-1]:
+        return np.zeros(x.size)
+    grid, heights, _ = array_stats.kde(kept)
+    return np.interp(x, grid, heights * kept.size / count, left=0, right=0)

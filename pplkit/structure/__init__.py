@@ -1,0 +1,1 @@
+"""What the graph proves: links, conjugate rules and blocks."""

@@ -1,0 +1,173 @@
+"""Decide which variables have a conjugate conditional, and check each against the model."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from pplkit.density.model import Density
+from pplkit.density.node import Array, ancestry, const
+from pplkit.density.variable import Variable
+from pplkit.structure.conditionals import Conditional, Conjugate, Gaussian
+from pplkit.structure.factors import Factor, Piece, factor_of
+from pplkit.structure.links import LinkError, affine_link, power_link
+from pplkit.structure.rules import PRIORS, RULES, WHOLE_SUPPORT
+
+# A conditional must match the model's log density to this share of the terms' size.
+_AGREEMENT = 1e-8
+
+
+class Structure:
+    """`conditionals` holds the conjugate variables, and `reasons` says why the others are not."""
+
+    def __init__(self, density: Density) -> None:
+        self.density = density
+        self.factors = [factor_of(density, term) for term in density.terms]
+        self.conditionals: dict[Variable, Conditional] = {}
+        self.reasons: dict[Variable, str] = {}
+        self.links: dict[Variable, list[str]] = {}
+        for variable in density.variables:
+            try:
+                self.conditionals[variable] = self._conditional(variable)
+            except LinkError as reason:
+                self.reasons[variable] = str(reason)
+
+    def touching(self, variables: Sequence[Variable]) -> list[Factor]:
+        nodes = {v.node for v in variables}
+        return [factor for factor in self.factors if not nodes.isdisjoint(factor.sources)]
+
+    def pieces(self, variables: Sequence[Variable]) -> list[Piece]:
+        return [piece for factor in self.touching(variables) for piece in factor.pieces or []]
+
+    def prior(self, variable: Variable) -> Factor:
+        return next(factor for factor in self.factors if factor.term.rv is variable.rv)
+
+    def _conditional(self, variable: Variable) -> Conditional:
+        prior = self.prior(variable)
+        family = PRIORS.get(prior.family)
+        if family is None or prior.pieces is None:
+            raise LinkError(f"its {prior.family} prior has no conjugate rule")
+        if variable.transform and not _keeps_support(variable, family):
+            raise LinkError(f"its {variable.transform} transform cuts the prior's support")
+        for other in self.density.variables:
+            if variable.node in other.backward.sources and other is not variable:
+                raise LinkError(f"it sets the bounds of {other.name}")
+        children = [factor for factor in self.touching([variable]) if factor is not prior]
+        self.links[variable] = [_proved_link(variable, family, child) for child in children]
+        pieces = self.pieces([variable])
+        try:
+            if family == "Normal":
+                return self.verified(Gaussian([variable], pieces))
+            return self.verified(Conjugate(variable, family, pieces))
+        except LinkError as error:
+            raise LinkError(f"its conditional involves {error}") from error
+
+    @cached_property
+    def _points(self) -> list[Array]:
+        """A few values of every variable at which the model has positive density."""
+        target, rng = self.density.target, np.random.default_rng(0)
+        reach = np.geomspace(1, 1e-6, 12)[:, None]
+        points = target.start + reach * rng.standard_normal((12, target.dim))
+        for v in self.density.discrete:  # neighbours of the start, tried a few at a time
+            start = self.density.start[v]
+            moved = rng.random((12, v.size)) < np.linspace(1, 0, 12)[:, None] ** 2
+            points[:, target.slices[v]] = start + moved * np.where(start > 0, -1, 1)
+        points = np.vstack([points, target.start])
+        return self.density.natural(points[np.isfinite(target.logp(points))][:3])
+
+    def verified[C: Conditional](self, conditional: C) -> C:
+        """The conditional, if it changes with its variables exactly as the model's density does."""
+        density, rng = self.density, np.random.default_rng(1)
+        own = [factor.term.total for factor in self.touching(conditional.variables)]
+        program = density.program([(sum(own, const(0)), 1), (conditional.kernel(), 1)])
+        moved = [values.copy() for values in self._points]
+        rows = len(moved[0])
+        elsewhere = density.target.start + rng.standard_normal((rows, density.target.dim))
+        for i, values in enumerate(density.natural(elsewhere)):
+            v = density.variables[i]
+            if v in conditional.variables and (v.transform or conditional.name == "Normal"):
+                moved[i] = values
+            elif v in conditional.variables:  # with no transform to keep it in its support
+                moved[i] = moved[i] * (1 if conditional.name == "Dirichlet" else 0.7)
+        (model, ours), (model_after, ours_after) = program(*self._points), program(*moved)
+        with np.errstate(invalid="ignore"):
+            size = 1 + np.abs(model) + np.abs(model_after) + np.abs(ours)
+            gap = np.abs((model_after - model) - (ours_after - ours)) / size
+        if not (gap < _AGREEMENT).all():
+            raise LinkError("terms that do not match the model's own log density")
+        return conditional
+
+    @cached_property
+    def gaussian_blocks(self) -> list[Gaussian]:
+        """The normal variables, in as few jointly normal groups as a greedy search finds."""
+        normal = [v for v, found in self.conditionals.items() if isinstance(found, Gaussian)]
+        groups: list[list[Variable]] = []
+        for variable in sorted(normal, key=lambda v: -v.size):
+            group = next((g for g in groups if self.jointly_affine([*g, variable])), None)
+            if group is None:
+                groups.append([variable])
+            else:
+                group.append(variable)
+        return [block for group in groups for block in self._blocks(group)]
+
+    def jointly_affine(self, variables: list[Variable]) -> bool:
+        """Each is affine alone, so together they are unless one multiplies another."""
+        nodes = {v.node for v in variables}
+        sides = [side for piece in self.pieces(variables) for side in (piece.arg, piece.other)]
+        return not any(
+            (node.is_map("mul") or node.kind == "matmul")
+            and all(not nodes.isdisjoint(arg.sources) for arg in node.args)
+            for node in ancestry(sides, through=nodes)
+        )
+
+    def _blocks(self, group: list[Variable]) -> list[Gaussian]:
+        alone = [c for v in group if isinstance(c := self.conditionals[v], Gaussian)]
+        if len(group) == 1:
+            return alone
+        try:
+            return [self.verified(Gaussian(group, self.pieces(group)))]
+        except LinkError:
+            return alone
+
+
+def _keeps_support(variable: Variable, family: str) -> bool:
+    if variable.transform not in WHOLE_SUPPORT[family]:
+        return False
+    bounds = variable.bijection
+    return family != "Beta" or bool(bounds and (bounds.lower == 0).all() and (bounds.upper == 1).all())
+
+
+def _proved_link(variable: Variable, family: str, child: Factor) -> str:
+    """How `variable` enters `child`, in words, if a rule allows it."""
+    x, name = variable.node, child.term.name
+    if child.family == "Potential":
+        raise LinkError(f"the Potential {name} involves it")
+    entered = [parameter for parameter, node in child.parameters.items() if x in node.sources]
+    if len(entered) > 1:
+        raise LinkError(f"it enters both the {' and the '.join(entered)} of {name}")
+    if not entered:
+        raise LinkError(f"its child {name} is {child.family}, which has no conjugate rule")
+    where, node = f"the {entered[0]} of {name}", child.parameters[entered[0]]
+    rule = next((r for r in RULES if r[:3] == (family, child.family, entered[0])), None)
+    if rule is None:
+        raise LinkError(f"no rule pairs a {family} prior with {where}, which is {child.family}")
+    try:
+        if rule.link == "affine":
+            link = affine_link(node, {x: 0})
+            chosen = not link.column.constant
+            kind = "identity" if link.weight.equals(1) and node.kind in ("input", "gather") else "affine"
+        else:
+            power = power_link(node, x)
+            chosen, kind = not (power.column.constant and power.gate.constant), power.kind
+    except LinkError as error:
+        raise LinkError(f"it reaches {where} through {error}") from error
+    allowed = kind == rule.link or (kind == "identity" and rule.link in ("scale", "affine"))
+    if not allowed or (family == "Wishart" and node is not x):
+        raise LinkError(f"its link to {where} is {kind}, where a {family} prior needs {rule.link}")
+    return f"{where} ({kind}{', selected' if chosen else ''})"
+
+
+def structure_of(density: Density) -> Structure:
+    if "structure" not in density.memo:
+        density.memo["structure"] = Structure(density)
+    return density.memo["structure"]

@@ -1,0 +1,127 @@
+"""Integrate out, in closed form, as much of a model as its conjugacy allows."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from pplkit.density.algebra import apply, switch
+from pplkit.density.node import Array, Node, const
+from pplkit.density.program import Program
+from pplkit.density.rewrite import substitute
+from pplkit.density.target import Target
+from pplkit.structure.analysis import Structure
+from pplkit.structure.conditionals import Conditional, Conjugate, Gaussian
+from pplkit.structure.families import Family
+from pplkit.structure.links import Affine, LinkError, affine_link
+
+# A pivot below this share of its diagonal element is all rounding error.
+_UNSOUND = 1e-14
+
+
+class Collapsed:
+    """`conditionals` are independent of each other given the variables in `rest`."""
+
+    def __init__(self, structure: Structure) -> None:
+        self.structure, self.density = structure, structure.density
+        others = [c for c in structure.conditionals.values() if isinstance(c, Conjugate)]
+        candidates: list[Conditional] = [*filter(_factorises, structure.gaussian_blocks), *others]
+        self.conditionals: list[Conditional] = []
+        for candidate in sorted(candidates, key=lambda c: -sum(v.free.size for v in c.variables)):
+            if not any(_reads(candidate, c) or _reads(c, candidate) for c in self.conditionals):
+                self.conditionals.append(candidate)
+        self.owner = {v: c for c in self.conditionals for v in c.variables}
+        self.rest = [v for v in self.density.variables if v not in self.owner]
+        self.blocks = [c for c in self.conditionals if isinstance(c, Gaussian)]
+
+    @cached_property
+    def centres(self) -> dict[Node, Node]:
+        return {v.node: x for c in self.conditionals for v, x in zip(c.variables, c.centre(), strict=True)}
+
+    @cached_property
+    def soundness(self) -> Node:
+        out = const(1)
+        for block in self.blocks:
+            out = apply("minimum", out, block.factorisation.soundness)
+        return out
+
+    @cached_property
+    def logp(self) -> Node:
+        """The marginal density of the rest: the joint over the conditional, at any one point."""
+        (joint,) = substitute([self.density.logp], self.centres)
+        marginal = joint - sum((c.log_density_at_centre() for c in self.conditionals), const(0))
+        return switch(apply("lt", _UNSOUND, self.soundness), marginal, -np.inf)
+
+    @cached_property
+    def target(self) -> Target:
+        """The watched values are taken one conditional sd off centre, so that they show its growth."""
+        shifted = dict(self.centres)
+        for block in self.blocks:
+            for v in block.variables:
+                shifted[v.node] = shifted[v.node] + block.variance(affine_link(v.node, block.offsets)) ** 0.5
+        watch = self.density.watch
+        nodes = substitute([node for node, _ in watch.values()], shifted)
+        moved = {name: (node, watch[name][1]) for name, node in zip(watch, nodes, strict=True)}
+        return self.density.target_over(self.rest, self.logp, moved)
+
+    def evaluate(self, outputs: Sequence[tuple[Node, int]], points: Array, rng: object = None) -> list[Array]:
+        """Functions of the rest, at rows of its free coordinates."""
+        nodes = self.density.unconstrained([node for node, _ in outputs], self.rest)
+        sized = [(node, size) for node, (_, size) in zip(nodes, outputs, strict=True)]
+        return Program(self.target.inputs, sized)(*self.target.split(points), rng=rng, rows=len(points))
+
+    def complete(self, points: Array, rng: object) -> list[Array]:
+        """Every variable's natural values, the collapsed ones drawn given `points`."""
+        drawn = {v: x for c in self.conditionals for v, x in zip(c.variables, c.draw(), strict=True)}
+        return self.evaluate([(drawn.get(v, v.node), v.size) for v in self.density.variables], points, rng)
+
+    def normal_moments(self, node: Node, size: int) -> tuple[Node, Node] | None:
+        """The conditional mean and variance of an expression that is affine in one normal block."""
+        used = {self.owner[v] for x in node.sources if (v := self.density.by_node[x]) in self.owner}
+        block = used.pop() if len(used) == 1 else None
+        if not isinstance(block, Gaussian):
+            return None
+        try:
+            link: Affine = affine_link(node, block.offsets).widened(size)
+            if not link.column.constant or np.bincount(link.row, minlength=size).min() == 0:
+                return None
+            return substitute([node], self.centres)[0], block.variance(link)
+        except LinkError:
+            return None
+
+    @cached_property
+    def scale_family(self) -> Family | None:
+        """The marginal of the one remaining variable, if this is a Normal-Gamma or Normal-inverse-gamma model."""
+        conditional = self.structure.conditionals.get(self.rest[0]) if len(self.rest) == 1 else None
+        dependent = [c for c in self.conditionals if c.sources]
+        if not isinstance(conditional, Conjugate) or conditional.name not in ("Gamma", "InverseGamma"):
+            return None
+        if self.rest[0].size > 1 or len(dependent) != 1 or not isinstance(block := dependent[0], Gaussian):
+            return None
+        # The block's terms are affine in the precision, so two values show if they are proportional.
+        x, (shape, rate) = self.rest[0].node, substitute(conditional.family.parameters, self.centres)
+        outputs = [(block.precision.values, block.precision.keys.size), (block.shift, block.dim), (shape, 1), (rate, 1)]
+        values = np.array([[1.0], [2.0**-40 if conditional.name == "Gamma" else 2.0**40]])
+        *terms, shapes, rates = Program([x], outputs)(values)
+        if not all(np.allclose(term[1] * 2.0**40, term[0], rtol=1e-10, atol=0) for term in terms):
+            return None
+        family = type(conditional.family)
+        return family(self.rest[0].shape, [const(shapes[0] - block.dim / 2), const(rates[0])])
+
+
+def _reads(a: Conditional, b: Conditional) -> bool:
+    return any(v.node in a.sources for v in b.variables)
+
+
+def _factorises(block: Gaussian) -> bool:
+    try:
+        return bool(block.factorisation)
+    except LinkError:
+        return False
+
+
+def collapsed_of(structure: Structure) -> Collapsed:
+    memo = structure.density.memo
+    if "collapsed" not in memo:
+        memo["collapsed"] = Collapsed(structure)
+    return memo["collapsed"]

@@ -1,0 +1,181 @@
+"""Factorise a sparse precision matrix whose pattern is fixed and whose values are nodes.
+
+Each round eliminates, all at once, a set of elements that share no entry. Group effects go in
+one or two rounds, so the cost is linear in their number; what is left is factorised densely.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pplkit.density import matrices
+from pplkit.density.algebra import concat, gather, log
+from pplkit.density.derivatives import gradient
+from pplkit.density.linear import fold, scatter, total
+from pplkit.density.node import Array, Node, const, symbol
+from pplkit.density.rewrite import substitute
+from pplkit.density.target import MAX_DENSE
+from pplkit.structure.links import Affine, LinkError
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The lower triangle of a symmetric matrix, by sorted keys row * dim + column.
+
+    Every diagonal element has a key.
+    """
+
+    dim: int
+    keys: Array
+    values: Node
+
+    @classmethod
+    def of(cls, dim: int, parts: list[tuple[Array, Node]]) -> "Precision":
+        """Add up (keys, values) pairs."""
+        keys = np.unique(np.concatenate([np.arange(dim) * (dim + 1), *(k for k, _ in parts)]))
+        placed = (scatter(v, np.searchsorted(keys, k), keys.size, k.size) for k, v in parts if k.size)
+        return cls(dim, keys, sum(placed, const(0)))
+
+    @property
+    def diagonal(self) -> Array:
+        """Where the diagonal is among the keys."""
+        return np.searchsorted(self.keys, np.arange(self.dim) * (self.dim + 1))
+
+
+def key_of(a: Array, b: Array, dim: int) -> Array:
+    return np.maximum(a, b) * dim + np.minimum(a, b)
+
+
+def pairs_in_rows(a: Affine, b: Affine) -> tuple[Array, Array]:
+    """Every entry of `a` with every entry of `b` in the same row."""
+    return b.entries_of(a.row)
+
+
+@dataclass(frozen=True)
+class _Round:
+    gone: Array  # the elements eliminated, among those that were left
+    kept: Array
+    pivots: Node
+    pivot_of: Array  # for each multiplier, its place in `gone` and in `kept`
+    neighbour_of: Array
+    multipliers: Node
+
+
+class Factorisation:
+    """LDL' of a `Precision`."""
+
+    def __init__(self, precision: Precision) -> None:
+        self.precision = precision
+        self.rounds: list[_Round] = []
+        self._left = np.arange(precision.dim)
+        self._pivots: list[tuple[Node, Array]] = []
+        while precision.dim and (gone := _independent_set(precision)) is not None:
+            step, precision = _eliminate(precision, gone)
+            self.rounds.append(step)
+            self._pivots.append((step.pivots, self._left[step.gone]))
+            self._left = self._left[step.kept]
+        self.dense = m = precision.dim
+        if m > MAX_DENSE:
+            raise LinkError(f"a dense block of {m:,} elements, past the limit of {MAX_DENSE:,}")
+        if m:
+            places = np.full(m * m, precision.keys.size)
+            rows, columns = np.divmod(precision.keys, m)
+            places[precision.keys] = places[columns * m + rows] = np.arange(precision.keys.size)
+            padded = concat([(precision.values, precision.keys.size), (const(0), 1)])
+            self._lower = matrices.cholesky(gather(padded, places), 1, m)
+            self._pivots.append((gather(self._lower, np.arange(m) * (m + 1)) ** 2.0, self._left))
+
+    @cached_property
+    def log_determinant(self) -> Node:
+        return sum((total(log(pivots), at.size) for pivots, at in self._pivots), const(0))
+
+    @cached_property
+    def soundness(self) -> Node:
+        """The least pivot as a share of its diagonal element: 1e-k means k digits were lost."""
+        precision = self.precision
+        shares = [
+            (pivots / gather(precision.values, precision.diagonal[at]), at.size)
+            for pivots, at in self._pivots
+        ]
+        return fold("minimum", concat(shares), np.arange(precision.dim)[None])
+
+    def solve(self, shift: Node, noise: Node | None = None) -> Node:
+        """The mean Q⁻¹ shift, or a draw about it if standard normal `noise` is given."""
+        noise = noise or const(0)
+        own, used = [], 0
+        for step in self.rounds:
+            part = gather(shift, step.gone)
+            jitter = gather(noise, used + np.arange(step.gone.size)) * step.pivots**-0.5
+            own.append(part / step.pivots + jitter)
+            used += step.gone.size
+            passed = step.multipliers * gather(part, step.pivot_of)
+            shift = gather(shift, step.kept) - _into(passed, step.neighbour_of, step.kept.size)
+        x = const([])
+        if m := self.dense:
+            half = matrices.solve(self._lower, shift, (1, m, 1)) + gather(noise, used + np.arange(m))
+            x = matrices.solve(self._lower, half, (1, m, 1), transposed=True)
+        for step, part in zip(reversed(self.rounds), reversed(own), strict=True):
+            part = part - _into(step.multipliers * gather(x, step.neighbour_of), step.pivot_of, step.gone.size)
+            joined = concat([(part, step.gone.size), (x, step.kept.size)])
+            x = gather(joined, np.argsort(np.concatenate([step.gone, step.kept])))
+        return x
+
+
+def _into(values: Node, index: Array, size: int) -> Node:
+    return scatter(values, index, size, index.size) if index.size else const(0)
+
+
+def _independent_set(precision: Precision) -> Array | None:
+    """Elements of lower degree than all their neighbours; None if dense work is now cheaper."""
+    dim = precision.dim
+    rows, columns = np.divmod(precision.keys, dim)
+    rows, columns = rows[rows != columns], columns[rows != columns]
+    degree = np.bincount(np.concatenate([rows, columns]), minlength=dim)
+    rank = degree + np.random.default_rng(0).random(dim)
+    gone = degree <= max(2 * degree.min(), 4)
+    gone[np.where(rank[rows] > rank[columns], rows, columns)] = False
+    fill = (degree[gone] ** 2).sum()
+    return None if dim > 2 and (gone.sum() < max(2, dim / 50) or fill > dim**3 / 6) else gone
+
+
+def _eliminate(precision: Precision, is_gone: Array) -> tuple[_Round, Precision]:
+    gone, kept = np.flatnonzero(is_gone), np.flatnonzero(~is_gone)
+    place = np.where(is_gone, np.cumsum(is_gone), np.cumsum(~is_gone)) - 1
+    rows, columns = np.divmod(precision.keys, precision.dim)
+    pivots = gather(precision.values, precision.diagonal[gone])
+    edges = np.flatnonzero(is_gone[rows] != is_gone[columns])
+    pivot_of = place[np.where(is_gone[rows], rows, columns)[edges]]
+    order = np.argsort(pivot_of, kind="stable")
+    edges, pivot_of = edges[order], pivot_of[order]
+    neighbour_of = place[np.where(is_gone[rows], columns, rows)[edges]]
+    entries = gather(precision.values, edges)
+    multipliers = entries * gather(pivots**-1.0, pivot_of)
+    by_pivot = Affine(gone.size, pivot_of, const(0), const(0))
+    a, b = pairs_in_rows(by_pivot, by_pivot)
+    a, b = (side[neighbour_of[a] >= neighbour_of[b]] for side in (a, b))
+    inside = np.flatnonzero(~is_gone[rows] & ~is_gone[columns])
+    parts = [
+        (place[rows[inside]] * kept.size + place[columns[inside]], gather(precision.values, inside)),
+        (neighbour_of[a] * kept.size + neighbour_of[b], -(gather(multipliers, a) * gather(entries, b))),
+    ]
+    return _Round(gone, kept, pivots, pivot_of, neighbour_of, multipliers), Precision.of(kept.size, parts)
+
+
+def covariances(precision: Precision) -> Node:
+    """The elements of the inverse at the keys, which are the slopes of the log determinant."""
+    values = symbol("precision", precision.keys.size)
+    log_det = Factorisation(Precision(precision.dim, precision.keys, values)).log_determinant
+    halves = np.full(values.size, 0.5)
+    halves[precision.diagonal] = 1
+    (slopes,) = gradient([(log_det, const(1))], [values])
+    return substitute([slopes * halves], {values: precision.values})[0]
+
+
+def covariance_by_row(a: Affine, b: Affine, precision: Precision, covariance: Node) -> Node:
+    """Of two affine expressions with constant columns; pairs with no key count as uncorrelated."""
+    i, j = pairs_in_rows(a, b)
+    keys = key_of(a.columns[i], b.columns[j], precision.dim)
+    at = np.minimum(np.searchsorted(precision.keys, keys), precision.keys.size - 1)
+    i, j, at = (index[precision.keys[at] == keys] for index in (i, j, at))
+    return _into(gather(a.weight, i) * gather(b.weight, j) * gather(covariance, at), a.row[i], a.size)

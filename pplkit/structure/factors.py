@@ -1,0 +1,259 @@
+"""Each distribution's log density as pieces that are linear in a sufficient statistic."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from pplkit.density import matrices
+from pplkit.density.algebra import apply, gather, log, restrict, spread, take
+from pplkit.density.foreign import Tensor
+from pplkit.density.indexing import broadcast, tensor
+from pplkit.density.linear import fold, total
+from pplkit.density.model import Density, Term
+from pplkit.density.node import Node, Operand, as_node, const
+from pplkit.density.rewrite import rebuild
+from pplkit.density.simulate import whole
+from pplkit.density.variable import family_of
+from pplkit.structure.links import MAX_ENTRIES
+
+_HALF_LOG_2PI = 0.5 * np.log(2 * np.pi)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """`size` rows of `weight` times a statistic: arg, log(arg), arg * other, or log det arg."""
+
+    size: int
+    weight: Node
+    statistic: Literal["linear", "log", "product", "logdet"]
+    arg: Node
+    other: Node = field(default_factory=lambda: const(1))
+
+    @property
+    def sources(self) -> frozenset[Node]:
+        return self.weight.sources | self.arg.sources | self.other.sources
+
+    def unweighted(self) -> Node:
+        if self.statistic == "logdet":
+            return matrices.log_determinant(self.arg, round(self.arg.size**0.5))
+        return log(self.arg) if self.statistic == "log" else self.arg * self.other
+
+    def total(self) -> Node:
+        return total(self.weight * self.unweighted(), self.size)
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """A term of the log density. Only a known family has parameters and pieces."""
+
+    term: Term
+    family: str
+    parameters: dict[str, Node]
+    pieces: list[Piece] | None
+
+    @property
+    def sources(self) -> frozenset[Node]:
+        found = (piece.sources for piece in self.pieces or [])
+        return self.term.rows.node.sources.union(*found)
+
+
+def _lgamma(x: Operand) -> Node:
+    return apply("gammaln", x)
+
+
+def _plain(n: int, value: Operand) -> Piece:
+    return Piece(n, const(1), "linear", as_node(value))
+
+
+def _log(n: int, weight: Operand, arg: Node) -> Piece:
+    return Piece(n, as_node(weight), "log", arg)
+
+
+def normal(n: int, x: Node, mean: Node, precision: Node) -> list[Piece]:
+    residual = x - mean
+    square = Piece(n, -0.5 * precision, "product", residual, residual)
+    return [square, _log(n, 0.5, precision), _plain(n, -_HALF_LOG_2PI)]
+
+
+def lognormal(n: int, x: Node, mean: Node, precision: Node) -> list[Piece]:
+    return [*normal(n, log(x), mean, precision), _log(n, -1, x)]
+
+
+def gamma(n: int, x: Node, shape: Node, rate: Node) -> list[Piece]:
+    linear = Piece(n, -rate, "linear", x)
+    return [_log(n, shape - 1.0, x), linear, _log(n, shape, rate), _plain(n, -_lgamma(shape))]
+
+
+def inverse_gamma(n: int, x: Node, shape: Node, scale: Node) -> list[Piece]:
+    linear = Piece(n, -scale, "linear", x**-1.0)
+    return [_log(n, -1.0 - shape, x), linear, _log(n, shape, scale), _plain(n, -_lgamma(shape))]
+
+
+def beta(n: int, x: Node, a: Node, b: Node) -> list[Piece]:
+    constant = _lgamma(a + b) - _lgamma(a) - _lgamma(b)
+    return [_log(n, a - 1.0, x), _log(n, b - 1.0, 1.0 - x), _plain(n, constant)]
+
+
+def poisson(n: int, x: Node, rate: Node) -> list[Piece]:
+    return [_log(n, x, rate), _plain(n, -rate), _plain(n, -_lgamma(x + 1.0))]
+
+
+def _trials(n: int, successes: Operand, failures: Node, p: Node, ways: Operand) -> list[Piece]:
+    return [_log(n, successes, p), _log(n, failures, 1.0 - p), _plain(n, ways)]
+
+
+def binomial(n: int, x: Node, trials: Node, p: Node) -> list[Piece]:
+    ways = _lgamma(trials + 1.0) - _lgamma(x + 1.0) - _lgamma(trials - x + 1.0)
+    return _trials(n, x, trials - x, p, ways)
+
+
+def negative_binomial(n: int, x: Node, successes: Node, p: Node) -> list[Piece]:
+    ways = _lgamma(x + successes) - _lgamma(x + 1.0) - _lgamma(successes)
+    return _trials(n, successes, x, p, ways)
+
+
+def dirichlet(rows: int, k: int, x: Node, a: Node) -> list[Piece]:
+    totals = fold("add", a, np.arange(rows * k).reshape(rows, k))
+    n = rows * k
+    return [_log(n, a - 1.0, x), _plain(n, -_lgamma(a)), _plain(rows, _lgamma(totals))]
+
+
+def wishart(d: int, x: Node, dof: Node, inverse_scale: Node) -> list[Piece]:
+    log_det = matrices.log_determinant(spread(inverse_scale, d * d), d)
+    constant = dof * (0.5 * log_det - 0.5 * d * np.log(2)) - d * (d - 1) / 4 * np.log(np.pi)
+    return [
+        Piece(1, 0.5 * (dof - (d + 1.0)), "logdet", x),
+        Piece(d * d, -0.5 * inverse_scale, "linear", x),
+        _plain(1, constant),
+        _plain(d, -_lgamma(0.5 * (dof - np.arange(d)))),
+    ]
+
+
+# Family: its pieces, and for each of PyTensor's parameters our name and the power that gives it.
+_ELEMENTWISE: dict[str, tuple[Callable[..., list[Piece]], dict[str, float]]] = {
+    "Normal": (normal, {"mean": 1, "precision": -2}),
+    "LogNormal": (lognormal, {"mean": 1, "precision": -2}),
+    "Gamma": (gamma, {"shape": 1, "rate": -1}),
+    "Exponential": (lambda n, x, rate: gamma(n, x, const(1), rate), {"rate": -1}),
+    "InverseGamma": (inverse_gamma, {"shape": 1, "scale": 1}),
+    "Beta": (beta, {"alpha": 1, "beta": 1}),
+    "Poisson": (poisson, {"rate": 1}),
+    "Bernoulli": (lambda n, x, p: _trials(n, x, 1.0 - x, p, 0), {"probability": 1}),
+    "Binomial": (binomial, {"number of trials": 1, "probability": 1}),
+    "Geometric": (lambda n, x, p: _trials(n, 1, x - 1.0, p, 0), {"probability": 1}),
+    "NegativeBinomial": (negative_binomial, {"number of successes": 1, "probability": 1}),
+    "Flat": (lambda n, x: [], {}),
+    "HalfFlat": (lambda n, x: [], {}),
+}
+_MULTIVARIATE = ("Categorical", "Multinomial", "Dirichlet", "MvNormal", "Wishart", "Uniform")
+
+
+def named_parameters(family: str, given: list[Tensor], shape: tuple[int, ...]) -> dict[str, Node]:
+    """An elementwise family's parameters as the rules name them, from those in the graph."""
+    powers = _ELEMENTWISE[family][1].items()
+    return {name: broadcast(t, shape) ** float(p) for (name, p), t in zip(powers, given, strict=True)}
+
+
+def factor_of(density: Density, term: Term) -> Factor:
+    """Read a term's family and parameters from the model's graph."""
+    if term.rv is None:
+        return Factor(term, "Potential", {}, None)
+    rv = whole(term.rv)
+    family, node = family_of(rv), rv.owner
+    if family not in (*_ELEMENTWISE, *_MULTIVARIATE) or not hasattr(node.op, "dist_params"):
+        return Factor(term, family, {}, None)
+    given = [density.lower(parameter) for parameter in node.op.dist_params(node)]
+    x = density.lower(term.rv)
+    if term.rv in density.seen:
+        x, *given = (_leading(t, density.seen[term.rv], core) for t, core in zip((x, *given), (0, *node.op.ndims_params), strict=True))
+    if family == "Uniform":
+        if not (given[0].node.equals(0) and given[1].node.equals(1)):
+            return Factor(term, family, {}, None)
+        family, given = "Beta", [tensor(1.0), tensor(1.0)]
+    if family in _ELEMENTWISE:
+        shape = np.broadcast_shapes(x.shape, *(t.shape for t in given))
+        pieces, parameters = _ELEMENTWISE[family][0], named_parameters(family, given, shape)
+        size = int(np.prod(shape, dtype=int))
+        return Factor(term, family, parameters, pieces(size, broadcast(x, shape), *parameters.values()))
+    return Factor(term, family, *_multivariate(family, x, given))
+
+
+def _leading(value: Tensor, rows: int, core: int) -> Tensor:
+    """The first rows of a value that has one for each observation; `core` axes are its own."""
+    if len(value.shape) <= core:
+        return value
+    ids = value.ids[:rows]
+    return Tensor(restrict(value.node, ids.ravel()), ids.shape)
+
+
+def _multivariate(
+    family: str, x: Tensor, given: list[Tensor]
+) -> tuple[dict[str, Node], list[Piece] | None]:
+    last, k = given[-1], given[-1].shape[-1]
+    if family == "Categorical":
+        first = const(np.broadcast_to(last.ids[..., 0], x.shape))
+        return {"probability": last.node}, [_log(x.size, 1, take(last.node, first + x.node))]
+    if family == "Dirichlet":
+        a = broadcast(last, x.shape)
+        return {"concentration": a}, dirichlet(x.size // k, k, x.node, a)
+    if family == "Multinomial":
+        p, trials = broadcast(last, x.shape), broadcast(given[0], x.shape[:-1])
+        ways = [_plain(x.size // k, _lgamma(trials + 1.0)), _plain(x.size, -_lgamma(x.node + 1.0))]
+        return {"number of trials": trials, "probability": p}, [_log(x.size, x.node, p), *ways]
+    if last.size != k * k or x.size * k > MAX_ENTRIES:  # a stack of matrices
+        return {}, None
+    if family == "MvNormal":
+        return _mvnormal(x, broadcast(given[0], x.shape), last.node, k)
+    if x.size != k * k:
+        return {}, None
+    scale = matrices.matmul(last.node, matrices.transpose(last.node, 1, k, k), (1, k, k, k))
+    dof = given[0].node
+    return {"dof": dof, "scale": scale}, wishart(k, x.node, dof, matrices.inverse(scale, k))
+
+
+def _mvnormal(x: Tensor, mean: Node, cov: Node, d: int) -> tuple[dict[str, Node], list[Piece]]:
+    rows, residual = x.size // d, x.node - mean
+    matrix, scale = split_scale(cov)
+    if matrix.constant:
+        # Whitened, the rows are independent normals with one precision.
+        root = matrices.cholesky(matrix, 1, d)
+        white = matrices.solve(root, matrices.transpose(residual, 1, rows, d), (1, d, rows))
+        volume = _plain(rows, -0.5 * matrices.log_determinant(matrix, d))
+        precision = scale**-1.0
+        return {"mean": mean, "precision": precision}, [*normal(x.size, white, const(0), precision), volume]
+    precision = cov.args[0] if _is_inverse(cov) else matrices.inverse(cov, d)
+    which, i, j = np.indices((rows, d, d))
+    left, right = gather(residual, which * d + i), gather(residual, which * d + j)
+    return {"mean": mean, "precision matrix": precision}, [
+        Piece(which.size, -0.5 * gather(precision, i * d + j), "product", left, right),
+        Piece(1, const(rows / 2), "logdet", precision),
+        _plain(x.size, -_HALF_LOG_2PI),
+    ]
+
+
+def _is_inverse(node: Node) -> bool:
+    return node.kind == "call" and node.data.name == "MatrixInverse"
+
+
+def split_scale(node: Node) -> tuple[Node, Node]:
+    """`node` as the product of a vector and a scalar, with as much as possible in the scalar."""
+    if node.constant:
+        return node, const(1)
+    if node.size == 1:
+        return const(1), node
+    exponent = {"gather": 1.0, "linear": 1.0, "cholesky": 0.5, "power": node.data}.get(node.kind)
+    if _is_inverse(node) or exponent:
+        vector, scalar = split_scale(node.args[0])
+        if vector.constant:
+            return rebuild(node, [vector]), scalar ** (exponent or -1.0)
+    if node.is_map("mul") or node.kind == "matmul":
+        (a, first), (b, second) = (split_scale(arg) for arg in node.args)
+        return rebuild(node, [a, b]), first * second
+    if node.kind == "concat":
+        parts = [split_scale(arg) for arg in node.args]
+        scalars = {scalar for vector, scalar in parts if not vector.equals(0)}
+        if len(scalars) == 1:
+            return rebuild(node, [vector for vector, _ in parts]), scalars.pop()
+    return node, const(1)

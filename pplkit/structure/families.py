@@ -1,0 +1,247 @@
+"""The conjugate families other than the normal: parameters, draws and expected statistics.
+
+A family's parameters come from `coefficients`: what multiplies each sufficient statistic of the
+variable in the log density. The keys are "log", "log1m", "logdet" and exponents.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from pplkit.density import matrices
+from pplkit.density.algebra import apply, concat, gather, log, spread
+from pplkit.density.linear import fold, total
+from pplkit.density.node import Array, Node, const
+from pplkit.density.rewrite import random
+from pplkit.structure import factors
+from pplkit.structure.factors import Piece
+
+type Coefficients = Mapping[str | float, Node]
+type Law = tuple[Any, dict[str, Array]]  # a SciPy distribution and its arguments
+
+
+def _psi(x: Node) -> Node:
+    return apply("psi", x)
+
+
+def _gamma_draws(shape: Node, size: int) -> Node:
+    return random("gamma", size, spread(shape, size))
+
+
+class Family(ABC):
+    """The distribution of a variable of the given shape; `parameters` have lengths `sizes`."""
+
+    name: str
+
+    def __init__(self, shape: tuple[int, ...], parameters: list[Node]) -> None:
+        self.shape, self.parameters = shape, parameters
+        self.size = int(np.prod(shape, dtype=int))
+
+    @property
+    def sizes(self) -> list[int]:
+        return [self.size] * len(self.parameters)
+
+    @classmethod
+    @abstractmethod
+    def solve(cls, shape: tuple[int, ...], coefficients: Coefficients) -> list[Node]:
+        """The parameters."""
+
+    @abstractmethod
+    def pieces(self, x: Node) -> list[Piece]:
+        """The log density."""
+
+    @abstractmethod
+    def draw(self) -> Node: ...
+
+    @abstractmethod
+    def expected(self, statistic: str | float) -> Node: ...
+
+    @abstractmethod
+    def near(self, x: Array) -> list[Array]:
+        """Parameters that put the mass close to `x`."""
+
+    @abstractmethod
+    def marginals(self, *parameters: Array) -> Law | None:
+        """The law of each element, for rows of parameter values."""
+
+    def centre(self) -> Node:
+        """A point well inside the mass."""
+        return self.expected(1.0)
+
+    def is_proper(self, *parameters: Array) -> bool:
+        return all((p > 0).all() and np.isfinite(p).all() for p in parameters)
+
+
+# How concentrated `near` is: as if this many observations had been seen.
+_MANY = 100.0
+
+
+class Gamma(Family):
+    name = "Gamma"
+
+    @classmethod
+    def solve(cls, shape: tuple[int, ...], coefficients: Coefficients) -> list[Node]:
+        return [coefficients["log"] + 1.0, -coefficients[1.0]]
+
+    def pieces(self, x: Node) -> list[Piece]:
+        return factors.gamma(self.size, x, *self.parameters)
+
+    def draw(self) -> Node:
+        return _gamma_draws(self.parameters[0], self.size) / self.parameters[1]
+
+    def expected(self, statistic: str | float) -> Node:
+        shape, rate = self.parameters
+        return {"log": _psi(shape) - log(rate), 1.0: shape / rate}[statistic]
+
+    def near(self, x: Array) -> list[Array]:
+        return [np.full(self.size, _MANY), _MANY / x]
+
+    def marginals(self, *parameters: Array) -> Law:
+        return stats.gamma, {"a": parameters[0], "scale": 1 / parameters[1]}
+
+
+class InverseGamma(Family):
+    name = "InverseGamma"
+
+    @classmethod
+    def solve(cls, shape: tuple[int, ...], coefficients: Coefficients) -> list[Node]:
+        return [-1.0 - coefficients["log"], -coefficients[-1.0]]
+
+    def pieces(self, x: Node) -> list[Piece]:
+        return factors.inverse_gamma(self.size, x, *self.parameters)
+
+    def draw(self) -> Node:
+        return self.parameters[1] / _gamma_draws(self.parameters[0], self.size)
+
+    def expected(self, statistic: str | float) -> Node:
+        shape, scale = self.parameters
+        return {"log": log(scale) - _psi(shape), -1.0: shape / scale}[statistic]
+
+    def centre(self) -> Node:
+        return self.expected(-1.0) ** -1.0
+
+    def near(self, x: Array) -> list[Array]:
+        return [np.full(self.size, _MANY), _MANY * x]
+
+    def marginals(self, *parameters: Array) -> Law:
+        return stats.invgamma, {"a": parameters[0], "scale": parameters[1]}
+
+
+class Beta(Family):
+    name = "Beta"
+
+    @classmethod
+    def solve(cls, shape: tuple[int, ...], coefficients: Coefficients) -> list[Node]:
+        return [coefficients["log"] + 1.0, coefficients["log1m"] + 1.0]
+
+    def pieces(self, x: Node) -> list[Piece]:
+        return factors.beta(self.size, x, *self.parameters)
+
+    def draw(self) -> Node:
+        a, b = (_gamma_draws(p, self.size) for p in self.parameters)
+        return apply("minimum", a / (a + b), np.nextafter(1, 0))  # 1 itself has no log(1 - x)
+
+    def expected(self, statistic: str | float) -> Node:
+        a, b = self.parameters
+        return {"log": _psi(a) - _psi(a + b), "log1m": _psi(b) - _psi(a + b), 1.0: a / (a + b)}[statistic]
+
+    def near(self, x: Array) -> list[Array]:
+        return [_MANY * x, _MANY * (1 - x)]
+
+    def marginals(self, *parameters: Array) -> Law:
+        return stats.beta, {"a": parameters[0], "b": parameters[1]}
+
+
+class Dirichlet(Family):
+    name = "Dirichlet"
+
+    def _totals(self, x: Node) -> Node:
+        ids = np.arange(self.size).reshape(-1, self.shape[-1])
+        return gather(fold("add", x, ids), ids // self.shape[-1])
+
+    @classmethod
+    def solve(cls, shape: tuple[int, ...], coefficients: Coefficients) -> list[Node]:
+        return [coefficients["log"] + 1.0]
+
+    def pieces(self, x: Node) -> list[Piece]:
+        return factors.dirichlet(self.size // self.shape[-1], self.shape[-1], x, *self.parameters)
+
+    def draw(self) -> Node:
+        draws = _gamma_draws(self.parameters[0], self.size)
+        return draws / self._totals(draws)
+
+    def expected(self, statistic: str | float) -> Node:
+        (a,) = self.parameters
+        return {"log": _psi(a) - _psi(self._totals(a)), 1.0: a / self._totals(a)}[statistic]
+
+    def near(self, x: Array) -> list[Array]:
+        return [_MANY * x]
+
+    def marginals(self, *parameters: Array) -> Law:
+        a = parameters[0].reshape(len(parameters[0]), -1, self.shape[-1])
+        rest = a.sum(axis=-1, keepdims=True) - a
+        return stats.beta, {"a": parameters[0], "b": rest.reshape(len(a), -1)}
+
+
+class Wishart(Family):
+    """By degrees of freedom and the inverse of the scale matrix."""
+
+    name = "Wishart"
+
+    @property
+    def sizes(self) -> list[int]:
+        return [1, self.size]
+
+    @classmethod
+    def solve(cls, shape: tuple[int, ...], coefficients: Coefficients) -> list[Node]:
+        d, linear = shape[-1], coefficients[1.0]
+        return [2.0 * coefficients["logdet"] + (d + 1.0), -(linear + matrices.transpose(linear, 1, d, d))]
+
+    def pieces(self, x: Node) -> list[Piece]:
+        return factors.wishart(self.shape[-1], x, *self.parameters)
+
+    def draw(self) -> Node:
+        """By Bartlett's decomposition."""
+        d, (dof, inverse_scale) = self.shape[-1], self.parameters
+        diagonal = (2.0 * _gamma_draws(0.5 * (dof - np.arange(d)), d)) ** 0.5
+        below = random("normal", d * d) * np.tri(d, k=-1).ravel()
+        places = np.where(np.eye(d), np.arange(d), d)
+        triangle = below + gather(concat([(diagonal, d), (const(0), 1)]), places)
+        root = matrices.solve(matrices.cholesky(inverse_scale, 1, d), triangle, (1, d, d), True)
+        return matrices.matmul(root, matrices.transpose(root, 1, d, d), (1, d, d, d))
+
+    def expected(self, statistic: str | float) -> Node:
+        d, (dof, inverse_scale) = self.shape[-1], self.parameters
+        if statistic == 1.0:
+            return dof * matrices.inverse(inverse_scale, d)
+        digammas = total(_psi(0.5 * (dof - np.arange(d))), d)
+        return digammas + d * np.log(2) - matrices.log_determinant(inverse_scale, d)
+
+    def near(self, x: Array) -> list[Array]:
+        dof = _MANY + self.shape[-1]
+        return [np.array([dof]), dof * np.linalg.inv(x.reshape(self.shape[-2:])).ravel()]
+
+    def marginals(self, *parameters: Array) -> None:
+        """Off the diagonal these are not among SciPy's distributions."""
+
+    def moments(self, dof: Array, inverse_scale: Array) -> tuple[Array, Array]:
+        """The mean and variance of each element."""
+        scale = np.linalg.inv(inverse_scale.reshape(-1, *self.shape[-2:]))
+        diagonal = np.diagonal(scale, axis1=1, axis2=2)
+        spreads = scale**2 + diagonal[:, :, None] * diagonal[:, None]
+        return dof * scale.reshape(len(dof), -1), dof * spreads.reshape(len(dof), -1)
+
+    def is_proper(self, *parameters: Array) -> bool:
+        return bool((parameters[0] > self.shape[-1] - 1).all())
+
+
+FAMILIES: dict[str, type[Family]] = {
+    "Gamma": Gamma,
+    "InverseGamma": InverseGamma,
+    "Beta": Beta,
+    "Dirichlet": Dirichlet,
+    "Wishart": Wishart,
+}

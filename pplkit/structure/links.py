@@ -1,0 +1,268 @@
+"""Prove how a variable enters an expression: as a power with a coefficient, or affinely.
+
+Both kinds of link are closed under indexing, switches and sums. Any other operation raises
+`LinkError`, which means "not conjugate".
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import sparse
+
+from pplkit.density.algebra import concat, gather, spread, switch, take
+from pplkit.density.linear import fold, scatter
+from pplkit.density.node import Array, Node, ancestry, const
+
+# The most coefficients that one link or one precision matrix may be assembled from.
+MAX_ENTRIES = 50_000_000
+
+_WORDS = {"mul": "a product", "add": "a sum", "sub": "a difference", "linear": "a sum"}
+
+
+class LinkError(Exception):
+    """Its message names the operation in the way."""
+
+
+def blocked_by(node: Node) -> LinkError:
+    if node.kind == "power":
+        return LinkError(f"the power {node.data:g}")
+    name = node.data.name if node.kind in ("map", "call") else node.kind
+    if name in ("lt", "le", "eq"):
+        return LinkError("a comparison")
+    return LinkError(_WORDS.get(name, f"the operation {name}"))
+
+
+def spelled_out(node: Node) -> Node:
+    """A matrix product as sums of elementwise products."""
+    stack, m, k, n = node.data
+    if stack * m * k * n > MAX_ENTRIES:
+        raise LinkError("a matrix product too large to analyse")
+    which, row, column, inner = np.indices((stack, m, n, k))
+    left = gather(node.args[0], (which * m + row) * k + inner)
+    right = gather(node.args[1], (which * k + inner) * n + column)
+    return fold("add", left * right, np.arange(which.size).reshape(-1, k))
+
+
+@dataclass(frozen=True)
+class Power:
+    """Each row is c * x[column]**exponent where `gate` is 1, and free of x where it is 0.
+
+    Where `flipped` is 1 the row is 1 - x[column]. `bare` says that every c is 1.
+    """
+
+    column: Node
+    gate: Node
+    flipped: Node
+    exponent: float
+    bare: bool
+
+    @property
+    def kind(self) -> str:
+        if self.exponent == 1:
+            return "identity" if self.bare else "scale"
+        return "inverse scale" if self.exponent == -1 else f"power {self.exponent:g}"
+
+    @property
+    def fields(self) -> tuple[Node, Node, Node]:
+        return self.column, self.gate, self.flipped
+
+
+def power_link(output: Node, x: Node) -> Power:
+    """The link from `x` to `output`, which must depend on it."""
+    links = {x: Power(const(np.arange(x.size)), const(1), const(0), 1.0, True)}
+    for node in ancestry([output], through=[x])[1:]:
+        if node.kind == "matmul":
+            links[node] = power_link(spelled_out(node), x)
+        else:
+            links[node] = _power_step(node, [links.get(arg) for arg in node.args])
+    return links[output]
+
+
+def _power_step(node: Node, links: list[Power | None]) -> Power:
+    present = [link for link in links if link]
+    first = present[0]
+    if node.is_map("mul") and len(present) == 2:
+        same = all(_same(a, b) for a, b in zip(first.fields, present[1].fields, strict=True))
+        if same and first.flipped.equals(0):
+            return replace(first, exponent=first.exponent + present[1].exponent, bare=False)
+    if len({link.exponent for link in present}) > 1:
+        raise blocked_by(node)
+    joint = replace(first, bare=all(link.bare for link in present))
+    parts = zip(*(link.fields if link else (const(0),) * 3 for link in links), strict=True)
+
+    def combined(fields: list[Node]) -> Power:
+        return Power(fields[0], fields[1], fields[2], joint.exponent, joint.bare)
+
+    if node.kind == "gather":
+        return combined([gather(field, node.data) for field in first.fields])
+    if node.kind == "take" and not links[1]:
+        return combined([take(field, node.args[1]) for field in first.fields])
+    if node.kind == "concat":
+        sizes = [arg.size for arg in node.args]
+        return combined([concat(list(zip(part, sizes, strict=True))) for part in parts])
+    if node.is_map("switch") and not links[0]:
+        return combined([switch(node.args[0], a, b) for _, a, b in parts])
+    if node.is_map("sub") and node.args[0].equals(1) and first.kind == "identity":
+        return replace(first, flipped=first.gate - first.flipped)
+    if not all(link.flipped.equals(0) for link in present):
+        raise blocked_by(node)
+    if node.kind == "power":
+        return replace(first, exponent=first.exponent * node.data)
+    if node.is_map("mul") and len(present) == 1:
+        other = node.args[0 if links[1] else 1]
+        unit = other.constant and np.isin(other.data, (0, 1)).all()
+        gate = first.gate * const(_live(other)) if other.constant else first.gate
+        return replace(first, gate=gate, bare=first.bare and bool(unit))
+    if node.is_map("add") or node.kind == "linear":
+        return _power_sum(node, links, joint)
+    raise blocked_by(node)
+
+
+def _same(a: Node, b: Node) -> bool:
+    return a is b or (a.constant and b.constant and np.array_equal(a.data, b.data))
+
+
+def _live(node: Node) -> Array:
+    """Which elements may be other than zero."""
+    if node.constant:
+        return node.data != 0
+    if node.is_map("mul") and node.args[0].constant:
+        return _live(node.args[0]) & np.ones(node.size, bool)
+    if node.kind == "gather" and node.args[0].kind == "concat":
+        return np.concatenate([_live(arg) for arg in node.args[0].args])[node.data]
+    return np.ones(node.size, bool)
+
+
+def _power_sum(node: Node, links: list[Power | None], joint: Power) -> Power:
+    """A sum keeps the form if, row by row, all of its terms or none have the same element of x."""
+    if not all(field.constant for link in links if link for field in link.fields):
+        raise blocked_by(node)
+    size = node.args[0].size if node.kind == "linear" else node.size
+    tables = [
+        [spread(field, size).data for field in (link.fields[:2] if link else (const(0),) * 2)]
+        + [np.broadcast_to(_live(arg), size)]
+        for link, arg in zip(links, node.args, strict=True)
+    ]
+    column, gate, live = (np.concatenate(field) for field in zip(*tables, strict=True))
+    both = sparse.hstack([sparse.eye_array(size)] * 2) if node.kind != "linear" else node.data
+    terms = sparse.coo_array(both)
+    kept = live[terms.col] & (terms.data != 0)
+    row, term = terms.row[kept], terms.col[kept]
+    count, gated = np.bincount(row, minlength=node.size), np.bincount(row, gate[term], node.size)
+    chosen = np.zeros(node.size)
+    chosen[row] = column[term]
+    if ((gated > 0) & (gated < count)).any() or ((chosen[row] != column[term]) & (gate[term] > 0)).any():
+        raise blocked_by(node)
+    bare = joint.bare and gated.max() <= 1 and bool((terms.data[kept][gate[term] > 0] == 1).all())
+    return Power(const(chosen), const(gated > 0), const(0), joint.exponent, bare)
+
+
+@dataclass(frozen=True)
+class Affine:
+    """The nonzero derivatives of an affine expression, sorted by row.
+
+    Columns are a node because a discrete variable may choose them.
+    """
+
+    size: int
+    row: Array
+    column: Node
+    weight: Node
+
+    def entries_of(self, rows: Array) -> tuple[Array, Array]:
+        """For each entry of each of `rows`: its place in `rows`, and its place here."""
+        rows = rows if self.size > 1 else np.zeros_like(rows)
+        counts = np.bincount(self.row, minlength=self.size)
+        wanted = counts[rows]
+        if wanted.sum() > MAX_ENTRIES:
+            raise LinkError("a sum too large to analyse")
+        place = np.repeat(np.arange(rows.size), wanted)
+        offset = (np.cumsum(counts) - counts)[rows] - (np.cumsum(wanted) - wanted)
+        return place, offset[place] + np.arange(place.size)
+
+    def pick(self, rows: Array) -> "Affine":
+        place, entry = self.entries_of(rows)
+        return Affine(rows.size, place, gather(self.column, entry), gather(self.weight, entry))
+
+    def widened(self, size: int) -> "Affine":
+        return self if self.size == size else self.pick(np.arange(size))
+
+    def times(self, factor: Node) -> "Affine":
+        return replace(self, weight=self.weight * gather(factor, self.row))
+
+    @property
+    def columns(self) -> Array:
+        """The columns, where they are constant."""
+        return spread(self.column, self.row.size).data.astype(np.intp)
+
+
+def affine_link(output: Node, offsets: Mapping[Node, int]) -> Affine:
+    """The link to `output` from the inputs in `offsets`, each of which starts at that column."""
+    links = {
+        x: Affine(x.size, np.arange(x.size), const(start + np.arange(x.size)), const(1))
+        for x, start in offsets.items()
+    }
+    for node in ancestry([output], through=offsets):
+        if node.kind == "matmul":
+            links[node] = affine_link(spelled_out(node), offsets).widened(node.size)
+        elif node not in links:
+            links[node] = _affine_step(node, [links.get(arg) for arg in node.args])
+    return links.get(output) or Affine(output.size, np.zeros(0, np.intp), const([]), const([]))
+
+
+def _affine_step(node: Node, links: list[Affine | None]) -> Affine:
+    first = next(link for link in links if link)
+    if node.kind == "gather":
+        return first.pick(node.data)
+    if node.kind == "linear":
+        terms = sparse.coo_array(node.data)
+        picked = first.pick(terms.col).times(const(terms.data))
+        summed = replace(picked, size=node.size, row=terms.row[picked.row].astype(np.intp))
+        return summed if node.args[0].kind == "input" else _merged([summed])
+    if node.kind == "concat":
+        starts = np.cumsum([0] + [arg.size for arg in node.args])
+        moved = zip(links, starts, strict=False)
+        return _merged([replace(a, size=node.size, row=a.row + at) for a, at in moved if a])
+    if node.kind == "take" and not links[1]:
+        return _looked_up(first, node.args[1])
+    if node.is_map("mul") and not all(links):
+        return first.widened(node.size).times(node.args[0 if links[1] else 1])
+    if node.is_map("add", "sub"):
+        factors = [const(1), const(1 if node.is_map("add") else -1)]
+    elif node.is_map("switch") and not links[0]:
+        factors = [const(0), switch(node.args[0], 1.0, 0.0), switch(node.args[0], 0.0, 1.0)]
+    else:
+        raise blocked_by(node)
+    return _merged([a.widened(node.size).times(f) for a, f in zip(links, factors, strict=True) if a])
+
+
+def _merged(links: list[Affine]) -> Affine:
+    """The sum of links of one size, with entries for the same element added together."""
+    row = np.concatenate([link.row for link in links])
+    column = concat([(link.column, link.row.size) for link in links])
+    weight = concat([(link.weight, link.row.size) for link in links])
+    if column.constant and row.size:
+        width = int(column.data.max()) + 1
+        keys = row * width + spread(column, row.size).data.astype(np.intp)
+        if np.unique(keys).size < keys.size:
+            keys, place = np.unique(keys, return_inverse=True)
+            added = scatter(weight, place, keys.size, row.size)
+            return Affine(links[0].size, keys // width, const(keys % width), added)
+    order = np.argsort(row, kind="stable")
+    return Affine(links[0].size, row[order], gather(column, order), gather(weight, order))
+
+
+def _looked_up(table: Affine, index: Node) -> Affine:
+    """Pad the table's rows to one width, so that the index can choose among them."""
+    counts = np.bincount(table.row, minlength=table.size)
+    width = int(counts.max())
+    starts, slots = np.cumsum(counts) - counts, np.arange(width)
+    padded = np.where(slots < counts[:, None], starts[:, None] + slots, table.row.size)
+    row = np.repeat(np.arange(index.size), width)
+    chosen = gather(index, row) * float(width) + np.tile(slots, index.size)
+
+    def choose(field: Node) -> Node:
+        return take(gather(concat([(field, table.row.size), (const(0), 1)]), padded), chosen)
+
+    return Affine(index.size, row, choose(table.column), choose(table.weight))
