@@ -26,6 +26,14 @@ class Columns:
     discrete: Array
     moments: Array  # how many, up to 2, are finite
 
+    def subset(self, index: Array) -> "Columns":
+        return Columns(
+            lambda i: self.label(index[i]),
+            self.floor[index],
+            self.discrete[index],
+            self.moments[index],
+        )
+
 
 @dataclass(frozen=True)
 class Moments:
@@ -84,13 +92,19 @@ class Errors:
         if (self.columns.moments < 2).any():
             label = self.columns.label(int(np.argmin(self.columns.moments)))
             message = f"{label} has no finite posterior variance, which this fit cannot show"
-            return [Check("sd error", False, np.inf, TOLERANCE, message, "use pk.fit and its quantiles")]
+            return [
+                Check("sd error", False, np.inf, TOLERANCE, message, "use pk.fit and its quantiles")
+            ]
         return sorted((self._check(row, remedy) for row in (0, 1)), key=lambda check: -check.value)
 
     def _check(self, row: int, remedy: str) -> Check:
         size, margin = np.abs(self.size[row]), _MARGIN * self.noise[row]
         i = int(np.argmax(size - margin if (size - margin).max() > TOLERANCE else size + margin))
-        label, ratio, passed = self.columns.label(i), self.ratio[i], size[i] + margin[i] <= TOLERANCE
+        label, ratio, passed = (
+            self.columns.label(i),
+            self.ratio[i],
+            size[i] + margin[i] <= TOLERANCE,
+        )
         if row == 0:
             message = f"the mean of {label} is {size[i]:.2g} sd too {'high' if self.size[0, i] > 0 else 'low'}"
         elif ratio > 1.5 or 0 < ratio < 1 / 1.5:
@@ -99,7 +113,9 @@ class Errors:
             message = f"the sd of {label} is {size[i]:.0%} too {'large' if ratio > 1 else 'small'}"
         if passed or size[i] - margin[i] <= TOLERANCE:
             message += f" (Monte Carlo error {self.noise[row, i]:.2g})" * bool(margin[i])
-            message = f"at worst, {message}" if passed else f"{message}, too close to the limit to call"
+            message = (
+                f"at worst, {message}" if passed else f"{message}, too close to the limit to call"
+            )
         return Check(("mean error", "sd error")[row], passed, size[i], TOLERANCE, message, remedy)
 
 

@@ -35,7 +35,7 @@ _BUDGET, _MAX_DRAWS = 2e9, 2**17
 
 def normal_points(count: int, dim: int, rng: np.random.Generator) -> Array:
     """Standard normal draws, spread evenly by a scrambled Sobol sequence."""
-    if dim > MAX_DIM:
+    if not 0 < dim <= MAX_DIM:
         return rng.standard_normal((count, dim))
     cube = qmc.Sobol(dim, rng=rng).random_base2(int(np.ceil(np.log2(count))))[:count]
     return special.ndtri(cube + 2.0**-31)  # the middle of each cell, so never 0
@@ -52,6 +52,17 @@ class Component:
     @property
     def dof(self) -> float:
         return 8.0 + 3 * self.mean.size  # more in high dimensions, where the radius matters more
+
+    @property
+    def sd(self) -> Array:
+        return self.root if self.root.ndim == 1 else np.linalg.norm(self.root, axis=1)
+
+    def marginal(self, kept: Array) -> "Component":
+        """For the coordinates marked `kept`."""
+        root = self.root[kept]
+        if root.ndim == 2 and not kept.all():
+            root = np.linalg.qr(root.T, mode="r").T
+        return Component(self.mean[kept], root, self.share)
 
     def draw(self, z: Array, rng: np.random.Generator) -> Array:
         scout = rng.random(len(z)) < _SCOUTS
@@ -102,7 +113,9 @@ class Weighted:
     def evidence(self) -> Evidence:
         n = len(self.points)
         value = special.logsumexp(self.log_ratios) - np.log(n)
-        return Evidence(float(value), float(np.sqrt(max(1 / self.ess - 1 / n, 0))), "importance sampling")
+        return Evidence(
+            float(value), float(np.sqrt(max(1 / self.ess - 1 / n, 0))), "importance sampling"
+        )
 
     def checks(self, remedy: str, failure: bool | None = False) -> list[Check]:
         """`failure` is what a bad value means: the fit is wrong, or (None) it cannot be judged."""
@@ -112,7 +125,9 @@ class Weighted:
         heavy = f"the importance weights have {'a light enough' if tame else 'too heavy a'} tail (Pareto k {k:.2f})"
         worth = f"{n:,} importance draws are worth {self.ess:,.0f} from the posterior"
         return [
-            Check("importance ESS", self.ess >= MIN_ESS or failure, self.ess, MIN_ESS, worth, remedy),
+            Check(
+                "importance ESS", self.ess >= MIN_ESS or failure, self.ess, MIN_ESS, worth, remedy
+            ),
             Check("Pareto k", tame or failure, k, MAX_K, heavy, remedy),
         ]
 
@@ -133,7 +148,9 @@ def _log_joint(proposal: Sequence[Component], points: Array) -> Array:
     return np.array([np.log(c.share) + c.logpdf(points) for c in proposal])
 
 
-def _sample(target: Target, proposal: list[Component], count: int, rng: np.random.Generator) -> Weighted:
+def _sample(
+    target: Target, proposal: list[Component], count: int, rng: np.random.Generator
+) -> Weighted:
     check_time()
     ends = np.round(np.cumsum([c.share for c in proposal]) * count).astype(int)
     z = np.split(normal_points(count, target.dim, rng), ends[:-1])
@@ -153,7 +170,9 @@ def _adapted(sample: Weighted) -> list[Component]:
     """One EM step, on weights flattened until enough draws count."""
     dim, power = sample.points.shape[1], 1.0
     enough = min(len(sample.points) / 4, (40 + 4 * dim) * len(sample.proposal))
-    while (flat := replace(sample, log_ratios=power * sample.log_ratios)).ess < enough and power > 1e-6:
+    while (
+        flat := replace(sample, log_ratios=power * sample.log_ratios)
+    ).ess < enough and power > 1e-6:
         power *= 0.6
     memberships = special.softmax(_log_joint(sample.proposal, sample.points), axis=0)
     out = []
@@ -170,21 +189,31 @@ def _adapted(sample: Weighted) -> list[Component]:
             trust = np.clip(1 - dim * (dim + 1) / count / max((change**2).sum(), 1e-300), 0, 1)
             trust = min(trust, count / (count + dim))
             mean = component.mean + root @ centre * count / (count + 2)
-            component = Component(mean, root @ np.linalg.cholesky(np.eye(dim) + trust * change), share)
+            component = Component(
+                mean, root @ np.linalg.cholesky(np.eye(dim) + trust * change), share
+            )
         out.append(replace(component, share=max(share, 1e-12)))
     return _normalised(out)
 
 
-def importance_sample(target: Target, start: Sequence[Component], rng: np.random.Generator) -> Weighted:
+def importance_sample(
+    target: Target, start: Sequence[Component], rng: np.random.Generator
+) -> Weighted:
     """Adapt the mixture `start` while that helps, then take a fresh sample from the best found."""
     affordable = _BUDGET / 8 / _cost(target, start)
-    count = 2 ** int(np.log2(np.clip(affordable, 1024, max(2048, 32 * target.dim, 256 * len(start)))))
+    count = 2 ** int(
+        np.log2(np.clip(affordable, 1024, max(2048, 32 * target.dim, 256 * len(start))))
+    )
     sample = best = _sample(target, _normalised(start), count, rng)
     if sample.ess > 0.6 * count:  # nothing was chosen by looking at it, so it can be kept
         return sample
     setbacks = 0
     for _ in range(_ROUNDS):
-        if not sample.ess or best.ess > 0.6 * count or setbacks > (1 if best.ess > 0.1 * count else 3):
+        if (
+            not sample.ess
+            or best.ess > 0.6 * count
+            or setbacks > (1 if best.ess > 0.1 * count else 3)
+        ):
             break
         sample = _sample(target, _adapted(sample), count, rng)
         setbacks += sample.ess < 1.15 * best.ess
@@ -196,13 +225,23 @@ def _cost(target: Target, proposal: Sequence[Component]) -> float:
     return target.work + len(proposal) * target.dim * (10 + target.dim / 4)
 
 
-def extended(target: Target, sample: Weighted, ess: float, rng: np.random.Generator) -> Weighted:
-    """The sample with more draws, towards that ESS, as far as the budget allows."""
+def extended(
+    target: Target, sample: Weighted, ess: float, rng: np.random.Generator, width: int
+) -> Weighted:
+    """The sample with more draws, towards that ESS, as far as time and room for `width` columns allow."""
     have = len(sample.points)
-    most = int(np.clip(_BUDGET / _cost(target, sample.proposal), 4096, min(_MAX_DRAWS, 2e7 / target.dim)))
+    most = int(
+        np.clip(
+            _BUDGET / _cost(target, sample.proposal), 4096, np.clip(3e7 / width, 4096, _MAX_DRAWS)
+        )
+    )
     wanted = have * ess / max(sample.ess, 1e-9)
     if sample.ess >= ess or have >= most or wanted * MIN_ESS / ess > most:
         return sample
     count = max(1024, int(np.ceil((min(wanted, most) - have) / 1024)) * 1024)
     more = _sample(target, sample.proposal, count, rng)
-    return Weighted(sample.proposal, np.vstack([sample.points, more.points]), np.r_[sample.log_ratios, more.log_ratios])
+    return Weighted(
+        sample.proposal,
+        np.vstack([sample.points, more.points]),
+        np.r_[sample.log_ratios, more.log_ratios],
+    )

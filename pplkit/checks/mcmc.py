@@ -29,7 +29,9 @@ def mcmc_checks(values: Array, columns: Columns, remedy: str) -> list[Check]:
     """Checks on draws of shape (chains, draws, columns)."""
     chains, draws, _ = values.shape
     if chains * draws < 100 or draws < 2 * _BATCHES:
-        return [Check("ESS", False, chains * draws, MIN_ESS, "there are too few draws to judge", remedy)]
+        return [
+            Check("ESS", False, chains * draws, MIN_ESS, "there are too few draws to judge", remedy)
+        ]
     if (columns.moments < 2).any():  # where there is no variance the promise is about quantiles
         values, heavy = values.copy(), columns.moments < 2
         flat = values[..., heavy].reshape(chains * draws, -1)
@@ -57,8 +59,22 @@ def mcmc_checks(values: Array, columns: Columns, remedy: str) -> list[Check]:
     i, j = int(np.argmax(rhat)), int(np.argmin(ess))
     agree = "agree" if rhat[i] <= MAX_RHAT else "disagree"
     return [
-        Check("R-hat", rhat[i] <= MAX_RHAT, rhat[i], MAX_RHAT, f"the chains {agree} on {columns.label(i)} (R-hat {rhat[i]:.3f})", remedy),
-        Check("ESS", ess[j] >= MIN_ESS, ess[j], MIN_ESS, f"{columns.label(j)} has {ess[j]:,.0f} effective draws", remedy),
+        Check(
+            "R-hat",
+            rhat[i] <= MAX_RHAT,
+            rhat[i],
+            MAX_RHAT,
+            f"the chains {agree} on {columns.label(i)} (R-hat {rhat[i]:.3f})",
+            remedy,
+        ),
+        Check(
+            "ESS",
+            ess[j] >= MIN_ESS,
+            ess[j],
+            MIN_ESS,
+            f"{columns.label(j)} has {ess[j]:,.0f} effective draws",
+            remedy,
+        ),
         noise_check(noise, columns, remedy),
     ]
 
@@ -79,9 +95,16 @@ def _screen(values: Array, columns: Columns) -> tuple[Array, Array, Array, Array
             scale = np.maximum(sd, columns.floor[part])
             both = np.array([means, squares / (2 * sd[:, None, None])]) / scale[:, None, None]
             noise = both.std(axis=(2, 3)).max(axis=0) / np.sqrt(chains * _BATCHES)
-            spread = both.reshape(2, -1, 2 * chains, _BATCHES // 2).mean(axis=3).std(axis=2).max(axis=0)
+            spread = (
+                both.reshape(2, -1, 2 * chains, _BATCHES // 2).mean(axis=3).std(axis=2).max(axis=0)
+            )
         broken = ~np.isfinite(sd)
-        out[:, part] = np.where(broken, np.inf, np.where(moving, noise, 0)), np.where(moving, spread, 0), scale, moving
+        out[:, part] = (
+            np.where(broken, np.inf, np.where(moving, noise, 0)),
+            np.where(moving, spread, 0),
+            scale,
+            moving,
+        )
     return out[0], out[1], out[2], out[3] > 0
 
 

@@ -56,19 +56,9 @@ def modes_of(density: Density, target: Target) -> Modes:
     return target.memo["modes"]
 
 
-def dispersed_starts(density: Density, target: Target, count: int, rng: np.random.Generator) -> Array:
-    """Starts for chains, a few sds out from each mode in turn, bar those that would only trap one."""
-    peaks, starts = modes_of(density, target).weighty(0.002) or [typical(target)], []
-    for i in range(count):
-        peak = peaks[i % len(peaks)]
-        noise = stretch(peak.root, 2 * rng.standard_normal(target.dim))
-        noise = np.where(target.transformed, np.clip(noise, -2, 2), noise)
-        trials = peak.point + noise * np.r_[0.5 ** np.arange(11), 0][:, None]
-        starts.append(trials[np.argmax(np.isfinite(target.logp(trials)))])
-    return np.array(starts)
-
-
 def _search(density: Density, target: Target) -> Modes:
+    if not target.dim:
+        return Modes([Peak(target.start, 0.0, "mode", np.empty(0))], 1, True, False)
     first = first_peak(target)
     funnel = bool(escaped(target, first).any())
     peaks = [] if funnel else [first]
@@ -89,7 +79,9 @@ def _search(density: Density, target: Target) -> Modes:
     return Modes(sorted(peaks, key=lambda peak: -round(peak.log_mass, 6)), starts, complete, funnel)
 
 
-def _starts(density: Density, target: Target, base: Peak, count: int, rng: np.random.Generator) -> Array:
+def _starts(
+    density: Density, target: Target, base: Peak, count: int, rng: np.random.Generator
+) -> Array:
     """Prior draws, wide draws about the best mode, and that mode's mirror images."""
     many = count * int(np.clip(4e6 / (count * (target.work + 30 * target.dim)), 1, 64))
     whole = density.target
@@ -126,7 +118,9 @@ def add_peaks(target: Target, peaks: list[Peak], starts: Array, base: Peak) -> b
     known = [peak for peak in peaks if peak.is_mode]
 
     def at_known(points: Array) -> Array:
-        return np.any([peak.distance(points) < 0.5 for peak in known] or [np.zeros(len(points))], axis=0)
+        return np.any(
+            [peak.distance(points) < 0.5 for peak in known] or [np.zeros(len(points))], axis=0
+        )
 
     def gone(points: Array) -> Array:
         return (np.abs(points - base.point)[:, target.transformed] > RUNAWAY).any(axis=1)
@@ -143,12 +137,12 @@ def add_peaks(target: Target, peaks: list[Peak], starts: Array, base: Peak) -> b
     z = offsets / base.root if base.root.ndim == 1 else np.linalg.solve(base.root, offsets.T).T
     result = climb(objective, z, iterations=80, tolerance=1e-2, arrived=arrived)
     ends = base.point + stretch(base.root, result.points)
-    funnel, wasted = False, 0
-    for i in np.argsort(-result.values):
+    funnel, wasted, patience = False, 0, 8 if target.work * target.dim < 1e5 else 3
+    for i in np.lexsort((-result.values, ~result.converged)):
         hopeless = result.values[i] < base.logp - 40 - 5 * target.dim
-        if hopeless or wasted >= 4 or len(peaks) >= _MAX_MODES:
+        if wasted >= patience or len(peaks) >= _MAX_MODES:
             break
-        if at_known(ends[i][None])[0]:
+        if hopeless or at_known(ends[i][None])[0]:
             continue
         if gone(ends[i][None])[0] and result.values[i] > base.logp:
             funnel = True
@@ -156,7 +150,9 @@ def add_peaks(target: Target, peaks: list[Peak], starts: Array, base: Peak) -> b
         peak = find_peak(target, ends[i])
         if escaped(target, peak).any():
             funnel, wasted = True, wasted + 1
-        elif peak.ending in ("mode", "kink", "boundary") and not any(_same(target, peak, p) for p in peaks):
+        elif peak.ending in ("mode", "kink", "boundary") and not any(
+            _same(target, peak, p) for p in peaks
+        ):
             peaks.append(peak)
             known += [peak] * peak.is_mode
         else:
@@ -177,41 +173,31 @@ def modes_check(target: Target, modes: Modes, points: Array, remedy: str) -> Che
     name = "other modes"
     if not modes.complete:
         message = f"{len(modes.peaks)} modes were found and more kept turning up"
-        return Check(name, False, 1, _INFLUENCE, message, "remove the symmetry, such as by ordering")
+        return Check(
+            name, False, 1, _INFLUENCE, message, "remove the symmetry, such as by ordering"
+        )
     if len(modes.peaks) < 2:
-        how = "the log density is concave" if modes.starts == 1 else f"none from {modes.starts} starts"
+        how = (
+            "the log density is concave"
+            if modes.starts == 1
+            else f"none from {modes.starts} starts"
+        )
         return Check(name, True, 0, _INFLUENCE, f"no other mode: {how}", remedy)
     points = points[:: max(1, len(points) // 4000)]
     nearest = np.argmin([peak.distance(points) for peak in modes.peaks], axis=0)
     visits = np.bincount(nearest, minlength=len(modes.peaks)) / len(points)
     missed = np.where(visits < modes.shares / 20, modes.shares, 0)
     with np.errstate(all="ignore"):
-        gaps = np.abs([peak.point for peak in modes.peaks] - points.mean(axis=0)) / points.std(axis=0)
+        gaps = np.abs([peak.point for peak in modes.peaks] - points.mean(axis=0)) / points.std(
+            axis=0
+        )
         distance = np.nan_to_num(gaps, nan=0).max(axis=1)
-        influence = float(np.sum(np.where(missed > 0, missed * np.maximum(distance, distance**2 / 2), 0)))
+        influence = float(
+            np.sum(np.where(missed > 0, missed * np.maximum(distance, distance**2 / 2), 0))
+        )
     if influence <= _INFLUENCE:
         message = f"{len(modes.peaks)} modes were found, and none that matters is missed"
         return Check(name, True, influence, _INFLUENCE, message, remedy)
     where = target.names(np.nanargmax(gaps[np.argmax(missed)]))[0]
     message = f"it misses another mode in {where}, with about {100 * missed.sum():.2g}% of the mass"
     return Check(name, False, influence, _INFLUENCE, message.replace("1e+02", "100"), remedy)
-
-
-def sample_modes_check(density: Density, target: Target, chains: Array) -> Check:
-    """`modes_check` for MCMC draws of shape (chains, draws, coordinates).
-
-    In a funnel the scales that escape are held at one of their draws, which leaves modes to find.
-    """
-    points = chains.reshape(-1, target.dim)
-    held = [target.variables[i] for i in np.unique(target.owner[escaped(target, first_peak(target))])]
-    if held and len(held) < len(target.variables):
-        free = ~target.mask(held)
-        if "held" not in target.memo:
-            target.memo["held"] = target.holding(held, np.median(points, axis=0))
-        return sample_modes_check(density, target.memo["held"], chains[..., free])
-    modes = modes_of(density, target)
-    if modes.starts > 1 and modes.peaks:
-        peaks = list(modes.peaks)  # the chains may have found a mode that the search did not
-        add_peaks(target, peaks, chains[:, -1], peaks[0])
-        modes = Modes(peaks, modes.starts, modes.complete, modes.funnel)
-    return modes_check(target, modes, points, "use pk.fit, which weighs every mode")

@@ -12,7 +12,16 @@ import numpy as np
 from pplkit.density.concavity import is_concave
 from pplkit.density.model import Density
 from pplkit.density.node import Array, Range, ancestry
-from pplkit.density.peak import MAX_NEWTON, Peak, escaped, first_peak, involved, newton, stretch, typical
+from pplkit.density.peak import (
+    MAX_NEWTON,
+    Peak,
+    escaped,
+    first_peak,
+    involved,
+    newton,
+    stretch,
+    typical,
+)
 from pplkit.density.prior import may_be_heavy, unguarded
 from pplkit.density.target import Target
 from pplkit.errors import ImproperPosteriorError
@@ -51,7 +60,9 @@ class _Walk:
                 share = self.log_mass[-2:, None] + order * size
                 growing = share[1] - share[0] > -0.01 * (self.reach[-1] - self.reach[-2])
                 matters = share[1] - (self.log_mass[1] + order * scale) > np.log(1e-4)
-                out[matters & ((growing & (size[1] > size[0] + 0.1)) | (size[1] == _OVERFLOW))] = order - 1
+                out[matters & ((growing & (size[1] > size[0] + 0.1)) | (size[1] == _OVERFLOW))] = (
+                    order - 1
+                )
         return out
 
 
@@ -82,7 +93,9 @@ def _examine(density: Density, target: Target) -> Array:
         return moments
     peak, base = first_peak(target), typical(target)
     open_ended = target.mask(unguarded(density))
-    point = base.point + 0.1 * np.minimum(base.sd, 1e3) * np.random.default_rng(0).normal(size=target.dim)
+    point = base.point + 0.1 * np.minimum(base.sd, 1e3) * np.random.default_rng(0).normal(
+        size=target.dim
+    )
     point = point if np.isfinite(target.logp(point[None])[0]) else base.point
     if peak.direction is not None:
         _follow_trouble(target, peak, point, open_ended)
@@ -104,7 +117,9 @@ def _examine(density: Density, target: Target) -> Array:
         for sign in (1, -1):
             ran = runaway[j] and peak.direction is not None and peak.direction[j] * sign > 0
             towards_edge = target.transformed[j] and sign < 0
-            if not (ran or (open_ended[j] and towards_edge)) and (towards_edge or _falls(target, base, j, sign)):
+            if not (ran or (open_ended[j] and towards_edge)) and (
+                towards_edge or _falls(target, base, j, sign)
+            ):
                 continue
             walk = _ridge(target, base, j, sign)
             if len(walk.reach) < 5:
@@ -172,7 +187,9 @@ def _falls(target: Target, base: Peak, j: int, sign: int) -> bool:
         line = np.where(target.transformed, np.arange(target.dim) == j, 0.0)
     else:
         distance, allowance = 30 * base.sd[j], 0
-    return target.logp((base.point + sign * distance * line)[None])[0] < base.logp - _GONE - allowance
+    return (
+        target.logp((base.point + sign * distance * line)[None])[0] < base.logp - _GONE - allowance
+    )
 
 
 def _ridge(target: Target, base: Peak, j: int, sign: int) -> _Walk:

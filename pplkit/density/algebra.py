@@ -215,9 +215,7 @@ def _mul(a: Node, b: Node) -> Node | None:
         return a**2.0
     if a.constant and b.is_map("mul") and b.args[0].constant and a.size <= b.args[0].size:
         return (a * b.args[0]) * b.args[1]
-    (base, p), (other, q) = (
-        (x.args[0], x.data) if x.kind == "power" else (x, 1.0) for x in (a, b)
-    )
+    (base, p), (other, q) = ((x.args[0], x.data) if x.kind == "power" else (x, 1.0) for x in (a, b))
     return base ** (p + q) if base is other and _positive(base) else None
 
 

@@ -53,7 +53,9 @@ def climb(
             live = live[~done]
             if not live.size:
                 break
-            direction = _direction(slopes[live], [tuple(a[live] for a in p) for p in pairs], scale[live])
+            direction = _direction(
+                slopes[live], [tuple(a[live] for a in p) for p in pairs], scale[live]
+            )
             before, slopes_before = points.copy(), slopes.copy()
             stuck = _line_search(objective, points, values, slopes, live, direction)
             live = live[~np.isin(live, stuck)]
@@ -95,7 +97,9 @@ def _line_search(
         # Near the top the values differ only by rounding, but the slope still shows progress.
         level = np.abs(gain) <= 1e-14 * np.abs(found)
         flatter = np.abs(np.einsum("ij,ij->i", found_slopes, direction)) < 0.9 * promised
-        good = np.isfinite(found) & (promised > 0) & np.where(level, flatter, gain > 1e-4 * promised)
+        good = (
+            np.isfinite(found) & (promised > 0) & np.where(level, flatter, gain > 1e-4 * promised)
+        )
         moved = rows[good]
         points[moved], values[moved], slopes[moved] = trial[good], found[good], found_slopes[good]
         shrink = np.clip(np.nan_to_num(promised / (2 * (promised - gain))), 0.1, 0.5)

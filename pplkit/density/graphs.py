@@ -97,9 +97,7 @@ def without_labels(apply: Any) -> tuple[list[Any], list[Any]]:
     def labelled(variable: Any) -> bool:
         return hasattr(variable.type, "dims")
 
-    plain = [
-        TensorType(v.dtype, v.type.shape)() if labelled(v) else v.type() for v in apply.inputs
-    ]
+    plain = [TensorType(v.dtype, v.type.shape)() if labelled(v) else v.type() for v in apply.inputs]
     inputs = [
         xtensor_from_tensor(p, v.type.dims) if labelled(v) else p
         for p, v in zip(plain, apply.inputs, strict=True)

@@ -201,7 +201,9 @@ def compute(code: Array, ints: Array, m: Array, at: int) -> int:
                     m[out + i] = m[b + i * f] if m[a + i * e] != 0 else m[c + i * g]
             elif kind == op.TAKE:  # from c elements at a, by the index at b
                 for i in range(n):
-                    m[out + i] = m[a + (min(np.uint64(m[b + i]), c - ONE) if m[b + i] > 0 else ZERO)]
+                    m[out + i] = m[
+                        a + (min(np.uint64(m[b + i]), c - ONE) if m[b + i] > 0 else ZERO)
+                    ]
             elif kind == op.SCATTER:  # c elements at a, by the index at b
                 for i in range(n):
                     m[out + i] = 0.0

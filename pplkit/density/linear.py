@@ -71,7 +71,12 @@ def total(x: Node, size: int | None = None) -> Node:
     size = x.size if size is None else size
     if x.size <= 1 or x.constant:
         return x * float(size) if x.size == 1 else const(x.data.sum())
-    return linear(sparse.csr_array((np.ones(size), np.arange(size), [0, size]), (1, size)), x)
+    return linear(summing(size), x)
+
+
+def summing(size: int) -> Matrix:
+    """One row of ones."""
+    return sparse.csr_array((np.ones(size), np.arange(size), [0, size]), (1, size))
 
 
 def scatter(x: Node, index: Node | Array, size: int, length: int) -> Node:
@@ -130,7 +135,8 @@ def _push(matrix: Matrix, x: Node, depth: int) -> Node | None:
         )
         return sum(parts, const(0))
     if x.kind == "power" and x.data == 2 and sparse.issparse(matrix):
-        return _sum_of_squares(matrix, x.args[0])
+        short = fewer_squares(matrix, x.args[0])
+        return short and linear(short[0], short[1] ** 2.0, MAX_DEPTH)
     if not x.is_map("mul"):
         return None
     for factor, rest in (x.args, x.args[::-1]):
@@ -180,8 +186,8 @@ def _affine(x: Node, size: int, depth: int = 0) -> tuple[Array, list[tuple[Node,
     return np.zeros(size), [(base, index[:, None], np.ones((size, 1)))]
 
 
-def _sum_of_squares(matrix: Matrix, residual: Node) -> Node | None:
-    """`matrix @ residual**2` from a few rows with the same sums, where residuals are affine.
+def fewer_squares(matrix: Matrix, residual: Node) -> tuple[Matrix, Node] | None:
+    """A smaller matrix and residual with the same `matrix @ residual**2`, if there are any.
 
     Rows that read the same elements are replaced by the R of their QR decomposition, which
     unlike a Gram matrix loses no digits when the data lie far from zero.
@@ -191,7 +197,7 @@ def _sum_of_squares(matrix: Matrix, residual: Node) -> Node | None:
         return None
     offset, terms = _affine(residual, residual.size)
     width = sum(index.shape[1] for _, index, _ in terms)
-    if width > _MAX_TERMS or 2 * (width + 1) * matrix.shape[0] > matrix.nnz:
+    if not 0 < width <= _MAX_TERMS or 2 * (width + 1) * matrix.shape[0] > matrix.nnz:
         return None
     entries = matrix.tocoo()
     group = entries.row.astype(np.int64)
@@ -224,6 +230,5 @@ def _sum_of_squares(matrix: Matrix, residual: Node) -> Node | None:
         (short[:, :-1].ravel(), columns.ravel(), pointers), (len(short), ends[-1])
     )
     design.eliminate_zeros()
-    squares = (linear(design, bases, MAX_DEPTH) + short[:, -1]) ** 2.0
     adding = sign * picking(entries.row[example], matrix.shape[0]).T.tocsr()
-    return linear(adding, squares, MAX_DEPTH)
+    return adding, linear(design, bases, MAX_DEPTH) + short[:, -1]

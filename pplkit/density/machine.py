@@ -94,7 +94,9 @@ class Assembler:
                 kind = op.TAKE if node.kind == "take" else op.SCATTER
                 self.add(kind, out, n, *args, node.args[0].size)
             case "matmul" | "solve":
-                self.add(op.MATMUL if node.kind == "matmul" else op.SOLVE, out, data[0], *args, *data[1:])
+                self.add(
+                    op.MATMUL if node.kind == "matmul" else op.SOLVE, out, data[0], *args, *data[1:]
+                )
             case "cholesky":
                 self.add(op.CHOLESKY, out, data[0], args[0], 0, data[1])
             case "random" if data == "category":
@@ -113,7 +115,9 @@ class Assembler:
         elif name == "switch":
             self.add(op.SWITCH, out, n, *args, sum(bit << i for i, bit in enumerate(full)))
         elif name == "sub":
-            self.add(op.SUB if all(full) else op.SUB_FROM if full[0] else op.SUB_SCALAR, out, n, *args)
+            self.add(
+                op.SUB if all(full) else op.SUB_FROM if full[0] else op.SUB_SCALAR, out, n, *args
+            )
         elif name in ("add", "mul"):
             both, scalar = (op.ADD, op.ADD_SCALAR) if name == "add" else (op.MUL, op.MUL_SCALAR)
             self.add(both if all(full) else scalar, out, n, *(args[::-1] if full[0] else args))
@@ -129,25 +133,36 @@ class Assembler:
             self.add(_SIMPLE[-p], between, n, x)
             self.add(op.RECIPROCAL, out, n, between)
         else:
-            self.add(op.FUNCTION, out, n, x, self.reserve(1, p), 1, 0, op.FUNCTION_NAMES.index("pow"))
+            self.add(
+                op.FUNCTION, out, n, x, self.reserve(1, p), 1, 0, op.FUNCTION_NAMES.index("pow")
+            )
 
     def _linear(self, matrix: Any, out: int, x: int) -> None:
         rows, columns = matrix.shape
         if sparse.issparse(matrix) and matrix.nnz < rows * columns:
-            pointers, index = self.integers(matrix.indptr), self.integers(x + matrix.indices.astype(int))
+            pointers, index = (
+                self.integers(matrix.indptr),
+                self.integers(x + matrix.indices.astype(int)),
+            )
             self.add(op.SPARSE, out, rows, pointers, index, self.reserve(matrix.nnz, matrix.data))
             return
         dense = matrix.toarray() if sparse.issparse(matrix) else matrix
         if rows > columns:  # stored so that the inner loop is the long one
-            self.add(op.MATMUL, out, 1, x, self.reserve(dense.size, dense.T.ravel()), 1, columns, rows)
+            self.add(
+                op.MATMUL, out, 1, x, self.reserve(dense.size, dense.T.ravel()), 1, columns, rows
+            )
         else:
-            self.add(op.MATMUL, out, 1, self.reserve(dense.size, dense.ravel()), x, rows, columns, 1)
+            self.add(
+                op.MATMUL, out, 1, self.reserve(dense.size, dense.ravel()), x, rows, columns, 1
+            )
 
     def finish(self) -> "Machine":
         memory = np.zeros(self._size)
         for start, values in self._values:
             memory[start : start + values.size] = values
-        return Machine(np.array(self.rows, np.uint64), np.concatenate(self._ints), memory, self.calls)
+        return Machine(
+            np.array(self.rows, np.uint64), np.concatenate(self._ints), memory, self.calls
+        )
 
 
 _PLAIN = ("add", "sub", "mul", "switch")

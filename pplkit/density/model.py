@@ -1,6 +1,6 @@
 """A PyMC model with its current data, lowered once and shared by every method."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from pplkit.density.foreign import Tensor
 from pplkit.density.graphs import Graphs, full_data
 from pplkit.density.linear import total
 from pplkit.density.lower import Lowering
-from pplkit.density.node import Array, Node, const, symbol
+from pplkit.density.node import Array, Node, Operand, const, symbol
 from pplkit.density.program import Program
 from pplkit.density.rewrite import substitute
 from pplkit.density.start import feasible_start
@@ -45,7 +45,12 @@ class Density:
     variable in `seen`, only that many leading rows count.
     """
 
-    def __init__(self, graphs: Graphs, data: dict[Any, Array] | None = None, seen: dict[Any, int] | None = None) -> None:
+    def __init__(
+        self,
+        graphs: Graphs,
+        data: dict[Any, Array] | None = None,
+        seen: dict[Any, int] | None = None,
+    ) -> None:
         self.graphs, self.seen = graphs, seen or {}
         self.data = {v: v.get_value() for v in graphs.shared} if data is None else data
         _check_data(graphs, self.data)
@@ -54,14 +59,19 @@ class Density:
         try:
             self._lower()
         except (ValueError, IndexError) as error:
-            raise InputError(f"The model's shapes or indices do not fit its data: {error}") from error
+            raise InputError(
+                f"The model's shapes or indices do not fit its data: {error}"
+            ) from error
         self.by_node = {v.node: v for v in self.variables}
         self.discrete = [v for v in self.variables if v.discrete]
 
     def _lower(self) -> None:
         graphs = self.graphs
         constants = Lowering(self.data, np.random.default_rng(0))
-        self.observed = {rv: self.data.get(rv, np.asarray(constants.value(v))) for rv, v in graphs.observed.items()}
+        self.observed = {
+            rv: self.data.get(rv, np.asarray(constants.value(v)))
+            for rv, v in graphs.observed.items()
+        }
         self._initial = [np.asarray(constants.value(v), dtype=float) for v in graphs.initial]
         known: dict[Any, Any] = self.data | self.observed
         known |= {graphs.values[rv]: value for rv, value in self.observed.items()}
@@ -95,7 +105,9 @@ class Density:
         backward, jacobian = lower(transform.backward).node, lower(transform.log_jacobian)
         ranged = symbol(rv.name, size, backward.range)  # the range is known only now
         (to_free,) = substitute([forward.node], {node: ranged})
-        return Variable(rv.name, rv, shape, ranged, free, to_free, backward, jacobian, transform.name)
+        return Variable(
+            rv.name, rv, shape, ranged, free, to_free, backward, jacobian, transform.name
+        )
 
     def is_current(self) -> bool:
         """Whether the model's data are still those that were folded in."""
@@ -114,11 +126,17 @@ class Density:
         return substitute(nodes, values)
 
     def target_over(
-        self, over: Sequence[Variable], logp: Node, watch: dict[str, tuple[Node, int]]
+        self, over: Sequence[Variable], logp: Node, others: Mapping[Node, Operand]
     ) -> Target:
-        """A density of the natural values of `over`, carried to their free coordinates."""
+        """A density of the natural values of `over`, carried to their free coordinates.
+
+        In the watched quantities, `others` stand in for the remaining variables.
+        """
+        watch = self.watch
         logp = sum((total(v.log_jacobian.node, v.log_jacobian.size) for v in over), logp)
-        node, *nodes = self.unconstrained([logp, *(n for n, _ in watch.values())], over)
+        node, *nodes = self.unconstrained(
+            [logp, *substitute([n for n, _ in watch.values()], others)], over
+        )
         moved = {k: (n, size) for (k, (_, size)), n in zip(watch.items(), nodes, strict=True)}
         start = np.concatenate([np.empty(0), *(self.start[v] for v in over)])
         return Target(over, node, moved, start)
@@ -152,7 +170,7 @@ class Density:
     @cached_property
     def target(self) -> Target:
         """The posterior of the free coordinates, Jacobian included."""
-        return self.target_over(self.variables, self.logp, self.watch)
+        return self.target_over(self.variables, self.logp, {})
 
     @cached_property
     def natural_target(self) -> Target:

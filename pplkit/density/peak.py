@@ -106,7 +106,9 @@ def typical(target: Target) -> Peak:
             if free.any():
                 inner = typical(target.holding(held, point))
                 point[free], precision[free] = inner.point, inner.sd**-2.0
-            peak = Peak(point, float(target.logp(point[None])[0]), "boundary", precision, peak.direction)
+            peak = Peak(
+                point, float(target.logp(point[None])[0]), "boundary", precision, peak.direction
+            )
         target.memo["typical"] = peak
     return target.memo["typical"]
 

@@ -59,7 +59,11 @@ def prior_points(density: Density, count: int, rng: np.random.Generator) -> Arra
 
 def cut_by_transform(density: Density) -> list[Variable]:
     """The variables given a transform that may leave out part of their prior, as ordering does."""
-    return [v for v in density.variables if v.transform and not density.graphs.transforms[v.rv].is_default]
+    return [
+        v
+        for v in density.variables
+        if v.transform and not density.graphs.transforms[v.rv].is_default
+    ]
 
 
 def prior_draws(density: Density, count: int, rng: np.random.Generator) -> list[Array]:
@@ -68,7 +72,9 @@ def prior_draws(density: Density, count: int, rng: np.random.Generator) -> list[
     obstacles += [f"the Potential {term.name}" for term in density.terms if term.rv is None]
     obstacles += [f"the {v.transform} transform of {v.name}" for v in cut_by_transform(density)]
     if obstacles:
-        raise NotApplicableError(f"The prior cannot be simulated, because of {obstacles[0]}. State it with proper distributions alone.")
+        raise NotApplicableError(
+            f"The prior cannot be simulated, because of {obstacles[0]}. State it with proper distributions alone."
+        )
     values = [np.zeros((count, v.size)) for v in density.variables]
     for i, v in enumerate(density.variables):
         values[i] = simulate(density, v.rv, v.shape, values, rng)

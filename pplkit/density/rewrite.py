@@ -62,7 +62,9 @@ def rebuild(node: Node, args: list[Node]) -> Node:
     return call(node.data, sized, node.size)
 
 
-def in_each_case(outputs: Sequence[tuple[Node, int]], x: Node, cases: Node, count: int) -> list[Node]:
+def in_each_case(
+    outputs: Sequence[tuple[Node, int]], x: Node, cases: Node, count: int
+) -> list[Node]:
     """Each (node, length) for `count` values of `x`, which `cases` holds one after another.
 
     This is `substitute` run `count` times and joined, at the cost of building it once.

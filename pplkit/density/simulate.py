@@ -58,18 +58,32 @@ def simulate(
 
 
 def _one_by_one(
-    density: Density, rv: Any, values: Sequence[Array], rng: np.random.Generator, data: Mapping[Any, Array]
+    density: Density,
+    rv: Any,
+    values: Sequence[Array],
+    rng: np.random.Generator,
+    data: Mapping[Any, Array],
 ) -> Array:
     """For distributions that are graphs of others, such as mixtures and censored ones."""
     fixed = density.data | density.observed | dict(data)
     free = {v.rv: (v, x) for v, x in zip(density.variables, values, strict=True)}
-    parents = [v for v in ancestors(rv.owner.inputs, blockers=[*fixed, *free]) if v in fixed or v in free]
+    parents = [
+        v for v in ancestors(rv.owner.inputs, blockers=[*fixed, *free]) if v in fixed or v in free
+    ]
     inputs = [parent.type() for parent in parents]
     graph = graph_replace(rv, dict(zip(parents, inputs, strict=True))) if parents else rv
-    function = pm.compile(inputs, graph, random_seed=rng, mode=PYTHON_MODE, on_unused_input="ignore")
+    function = pm.compile(
+        inputs, graph, random_seed=rng, mode=PYTHON_MODE, on_unused_input="ignore"
+    )
     draws = []
     for row in range(len(values[0])):
         check_time()
-        given = (fixed[p] if p in fixed else free[p][1][row].reshape(free[p][0].shape) for p in parents)
-        draws.append(np.ravel(function(*(np.asarray(x, p.dtype) for x, p in zip(given, parents, strict=True)))))
+        given = (
+            fixed[p] if p in fixed else free[p][1][row].reshape(free[p][0].shape) for p in parents
+        )
+        draws.append(
+            np.ravel(
+                function(*(np.asarray(x, p.dtype) for x, p in zip(given, parents, strict=True)))
+            )
+        )
     return np.array(draws, dtype=float)

@@ -9,15 +9,19 @@ from scipy import linalg
 
 from pplkit.checks.accuracy import Errors
 from pplkit.checks.importance import Component, normal_points
-from pplkit.checks.modes import modes_of
-from pplkit.checks.tails import existence
+from pplkit.checks.survey import anchor, finite_moments
 from pplkit.clock import check_time
 from pplkit.density.climb import climb
 from pplkit.density.node import Array
-from pplkit.density.peak import MAX_NEWTON, shrink, stretch, typical
+from pplkit.density.peak import shrink, stretch
 from pplkit.density.target import Target
 from pplkit.errors import InputError, NotApplicableError, TooLargeError
-from pplkit.methods.approximation import coordinate_labels, measured, measured_evidence, normal_posterior
+from pplkit.methods.approximation import (
+    coordinate_labels,
+    measured,
+    measured_evidence,
+    normal_posterior,
+)
 from pplkit.methods.run import Names, Run, Seed, named_method
 from pplkit.results.checks import Check
 from pplkit.results.fit import Fit, Gaussian
@@ -69,7 +73,9 @@ def advi(
     Giordano, Ingram and Broderick (2024). Black box variational inference with a deterministic
     objective: faster, more accurate, and even more black box.
     """
-    return named_method("advi", progressbar, lambda: run_advi(Run(model, random_seed, draws, var_names), family))
+    return named_method(
+        "advi", progressbar, lambda: run_advi(Run(model, random_seed, draws, var_names), family)
+    )
 
 
 def run_advi(run: Run, family: str) -> Fit:
@@ -84,19 +90,24 @@ def run_advi(run: Run, family: str) -> Fit:
             "Use family='meanfield', which scales, or pk.laplace."
         )
     run.clock.lap("compile")
-    existence(density, target)
-    modes = modes_of(density, target).peaks if target.dim <= MAX_NEWTON else []
-    start = modes[0] if modes else typical(target)
+    finite_moments(density)
+    start = anchor(density)
     run.clock.lap("check")
     z = _fixed_draws(target, full, run.rng)
     if full:
-        root = np.linalg.cholesky(start.root @ start.root.T) if start.root.ndim == 2 else np.diag(start.root)
+        root = (
+            np.linalg.cholesky(start.root @ start.root.T)
+            if start.root.ndim == 2
+            else np.diag(start.root)
+        )
     else:
         root = np.diag(start.precision) ** -0.5 if start.root.ndim == 2 else start.root
     mean, root, elbo, slope = _maximise(target, z, start.point, root, start.root)
     response = cache(lambda: None if full else _linear_response(target, z, mean, root))
     posterior = normal_posterior(run, mean, root, response)
-    gaussian = Gaussian(coordinate_labels(run), mean.copy(), "unconstrained", root, _response=response)
+    gaussian = Gaussian(
+        coordinate_labels(run), mean.copy(), "unconstrained", root, _response=response
+    )
     run.clock.lap("run")
 
     def remedy(errors: Errors) -> str:
@@ -105,7 +116,9 @@ def run_advi(run: Run, family: str) -> Fit:
 
     checks, sample = measured(run, posterior, Component(mean, root, 1.0), remedy)
     message = f"the ELBO's greatest remaining slope is {slope:.1g}"
-    checks.append(Check("convergence", slope < _GOOD_ENOUGH, slope, _GOOD_ENOUGH, message, "use pk.fit"))
+    checks.append(
+        Check("convergence", slope < _GOOD_ENOUGH, slope, _GOOD_ENOUGH, message, "use pk.fit")
+    )
     evidence = measured_evidence(float(elbo[-1]), "the ELBO, a lower bound", sample)
     return run.finish("advi", posterior, checks, evidence, gaussian, elbo)
 
@@ -145,7 +158,9 @@ def _maximise(
             break
         metric = root if root.ndim == 2 else _metric(target, z, mean, root)
     margin = mean + stretch(root, 1.01 * z)
-    if not np.isfinite(history[-1]) or (slope > _GOOD_ENOUGH and np.isinf(target.logp(margin)).any()):
+    if not np.isfinite(history[-1]) or (
+        slope > _GOOD_ENOUGH and np.isinf(target.logp(margin)).any()
+    ):
         names = ", ".join(v.name for v in target.variables)
         raise NotApplicableError(
             f"The density is zero on part of the declared support of {names}, close to its mass, "

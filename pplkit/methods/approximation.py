@@ -5,17 +5,25 @@ from collections.abc import Callable
 import numpy as np
 
 from pplkit.checks.accuracy import Errors, Moments
-from pplkit.checks.importance import MAX_DIM, Component, Weighted, extended, importance_sample, normal_points
+from pplkit.checks.importance import (
+    MAX_DIM,
+    Component,
+    Weighted,
+    extended,
+    importance_sample,
+    normal_points,
+)
 from pplkit.checks.modes import modes_check, modes_of
-from pplkit.checks.tails import existence, existence_check, without_poles
+from pplkit.checks.survey import components, finite_moments, rounding_checks
+from pplkit.checks.tails import existence_check, without_poles
 from pplkit.density.node import Array
 from pplkit.density.peak import stretch
-from pplkit.methods.posterior import Draws, Posterior
+from pplkit.methods.posterior import Draws, Posterior, Stratified
 from pplkit.methods.run import Run
 from pplkit.results.checks import TOLERANCE, Check
 from pplkit.results.fit import Evidence
 from pplkit.results.laws import Law, mapped_normal, weighted_moments
-from pplkit.structure.labels import smooth_of
+from pplkit.structure.reduced import reduced_of
 
 # The ESS aimed at first, and when the verdict is still in doubt after that.
 _ESS_STEPS = (1500, 6000, 40_000)
@@ -23,7 +31,7 @@ _ESS_STEPS = (1500, 6000, 40_000)
 
 def sample_size(run: Run) -> int:
     """How many draws stand behind marginals that have no formula."""
-    return 2 ** int(np.clip(np.log2(4e6 / run.density.target.dim), 12, 15))
+    return 2 ** int(np.clip(np.log2(4e6 / run.density.target.dim), 11, 15))
 
 
 def coordinate_labels(run: Run) -> list[str]:
@@ -63,7 +71,9 @@ def normal_posterior(
 
     return run.posterior(
         make_draws=lambda: draws(np.random.default_rng(seed).standard_normal((count, mean.size))),
-        make_sample=lambda: draws(normal_points(sample_size(run), mean.size, np.random.default_rng(seed))),
+        make_sample=lambda: draws(
+            normal_points(sample_size(run), mean.size, np.random.default_rng(seed))
+        ),
         make_law=law,
         linear_response=corrected,
     )
@@ -76,44 +86,55 @@ def watched_moments(posterior: Posterior) -> Moments:
         if law := posterior.make_law(name):
             found.append(np.array(law.moments())[:, elements])
         else:
-            found.append(np.array(weighted_moments(posterior.sample.get(name, elements), posterior.sample.weights)))
+            found.append(
+                np.array(
+                    weighted_moments(posterior.sample.get(name, elements), posterior.sample.weights)
+                )
+            )
     return Moments(*np.hstack(found))
 
 
 def measured(
-    run: Run, posterior: Posterior, own: Component | None, remedy: Callable[[Errors], str]
+    run: Run, posterior: Posterior, own: Component, remedy: Callable[[Errors], str]
 ) -> tuple[list[Check], Weighted | None]:
     """An approximation's checks, by importance sampling from it and from every mode found.
 
-    Also returns the weighted sample if it can be relied on.
+    `own` is the approximation on all the free coordinates. The weighted sample is returned too,
+    if it can be relied on.
     """
-    density, smooth = run.density, smooth_of(run.density)
-    target, other = smooth.target, "use pk.fit, or compare with pk.gibbs or pk.nuts"
-    moments = existence(density, target)
-    if target.dim > MAX_DIM or not smooth.is_marginal or own is None:
-        why = f"{target.dim:,} coordinates are too many" if smooth.is_marginal else "the discrete variables are too entangled"
-        unknown = Check("mean error", None, np.nan, TOLERANCE, f"{why} to measure the error by importance sampling", other)
-        return [unknown, existence_check()], None
-    modes = modes_of(density, target)
-    peaks = modes.weighty()
-    start = [Component(p.point, p.root, share) for p, share in zip(peaks, modes.shares if peaks else [], strict=False)]
-    if not any(p.distance(own.mean[None])[0] < 0.05 and p.root.ndim >= own.root.ndim for p in peaks):
+    density, reduced = run.density, reduced_of(run.density)
+    target, other = reduced.target, "use pk.fit, or compare with pk.gibbs or pk.nuts"
+
+    def unmeasured(why: str) -> list[Check]:
+        return [Check("mean error", None, np.nan, TOLERANCE, f"{why} to measure the error", other)]
+
+    if target.dim > MAX_DIM:
+        return [*unmeasured(f"{target.dim:,} coordinates are too many"), existence_check()], None
+    if not reduced.is_marginal:
+        return [*unmeasured("the discrete variables are too entangled"), existence_check()], None
+    modes, own = modes_of(density, target), own.marginal(reduced.kept)
+    start = components(target, modes)
+    if not any(np.abs((c.mean - own.mean) / c.sd).max(initial=0) < 0.2 for c in start):
         start.append(own)
     sample, fitted = importance_sample(target, start, run.rng), watched_moments(posterior)
-    if not sample.ess:
-        return [*sample.checks(other, None), existence_check()], None
-    for ess in _ESS_STEPS:
-        sample = extended(target, sample, ess, run.rng)
-        values = smooth.complete(sample.points, run.rng)
-        columns = run.columns(without_poles(density, moments, lambda: posterior.sample.free))
-        errors = Errors.of(fitted, Moments.weighted(density.watched_values(values), sample.weights), columns)
-        if not errors.undecided and (ess > _ESS_STEPS[0] or target.work > 1e5):
+    columns = run.columns(
+        without_poles(density, finite_moments(density), lambda: posterior.sample.free)
+    )
+    width = columns.moments.size
+    for ess in _ESS_STEPS if sample.ess else ():
+        sample = extended(target, sample, ess, run.rng, width)
+        values = density.watched_values(reduced.complete(sample.points, Stratified(run.rng)))
+        errors = Errors.of(fitted, Moments.weighted(values, sample.weights), columns)
+        if not errors.undecided and (ess > _ESS_STEPS[0] or target.work + 30 * width > 1e4):
             break
-    weights = sample.checks(other, None)
+    weights = sample.checks(other, None) + rounding_checks(reduced, sample)
     reliable = all(check.passed for check in weights)
-    accuracy = errors.checks(remedy(errors))
-    if not reliable and sample.ess < 30 and (columns.moments == 2).all():
-        accuracy = [Check(c.name, None, np.nan, c.threshold, "the posterior is too far from normal to measure the error", other) for c in accuracy]
+    hopeless = not sample.ess or (sample.ess < 30 and (columns.moments == 2).all())
+    accuracy = (
+        unmeasured("the posterior is too far from normal")
+        if hopeless
+        else errors.checks(remedy(errors))
+    )
     inside = own.mean + stretch(own.root, run.rng.standard_normal((1000, target.dim)))
     elsewhere = modes_check(target, modes, inside, "use pk.fit, which weighs every mode")
     checks = [elsewhere, *accuracy] if elsewhere.passed is False else [*accuracy, elsewhere]
@@ -124,4 +145,6 @@ def measured_evidence(value: float, method: str, sample: Weighted | None) -> Evi
     """An approximate log evidence, with its distance from the importance estimate as its error."""
     if sample is None:
         return Evidence(value, np.inf, method)
-    return Evidence(value, float(np.hypot(value - sample.evidence.value, sample.evidence.error)), method)
+    return Evidence(
+        value, float(np.hypot(value - sample.evidence.value, sample.evidence.error)), method
+    )

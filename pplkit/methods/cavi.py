@@ -8,8 +8,8 @@ import numpy as np
 import pymc as pm
 from scipy import stats
 
-from pplkit.checks.importance import MAX_DIM, Component
-from pplkit.checks.tails import existence
+from pplkit.checks.importance import Component
+from pplkit.checks.survey import finite_moments
 from pplkit.clock import check_time
 from pplkit.density.algebra import apply, concat, gather
 from pplkit.density.linear import fold
@@ -25,8 +25,13 @@ from pplkit.results.checks import Check
 from pplkit.results.fit import Fit
 from pplkit.results.laws import Law, Named, Tabulated
 from pplkit.structure.analysis import structure_of
-from pplkit.structure.labels import smooth_of
-from pplkit.structure.meanfield import FamilyBelief, LabelBelief, MeanField, NormalBelief, meanfield_of
+from pplkit.structure.meanfield import (
+    FamilyBelief,
+    LabelBelief,
+    MeanField,
+    NormalBelief,
+    meanfield_of,
+)
 
 # The greatest relative change of a parameter in one pass: at which to stop, and to accept.
 _TOLERANCE, _GOOD_ENOUGH = 1e-11, 1e-6
@@ -69,26 +74,39 @@ def cavi(
     ----------
     Blei, Kucukelbir and McAuliffe (2017). Variational inference: a review for statisticians.
     """
-    return named_method("cavi", progressbar, lambda: run_cavi(Run(model, random_seed, draws, var_names)))
+    return named_method(
+        "cavi", progressbar, lambda: run_cavi(Run(model, random_seed, draws, var_names))
+    )
 
 
 def run_cavi(run: Run) -> Fit:
     density = run.density
     field = meanfield_of(structure_of(density))
-    smooth = smooth_of(density)
     run.clock.lap("compile")
-    existence(density, smooth.target)
+    finite_moments(density)
     run.clock.lap("check")
     step, most = _stepper(field)
     points = density.target.start[None]
     if density.discrete:
         drawn = prior_points(density, _STARTS, run.rng)
-        points = np.vstack([points, np.where(density.target.transformed, np.clip(drawn, points - 4, points + 4), drawn)])
+        points = np.vstack(
+            [
+                points,
+                np.where(density.target.transformed, np.clip(drawn, points - 4, points + 4), drawn),
+            ]
+        )
     values = dict(zip(density.by_node, density.natural(points), strict=True))
-    starts = [np.concatenate([part for x, b in field.beliefs.items() for part in b.near(values[x][i])]) for i in range(len(points))]
+    starts = [
+        np.concatenate([part for x, b in field.beliefs.items() for part in b.near(values[x][i])])
+        for i in range(len(points))
+    ]
     run.clock.lap("compile")
     if len(starts) > 1:
-        starts.sort(key=lambda start: -np.nan_to_num(_ascend(step, start, _TRIAL_PASSES)[1][-1], nan=-np.inf))
+        starts.sort(
+            key=lambda start: (
+                -np.nan_to_num(_ascend(step, start, _TRIAL_PASSES)[1][-1], nan=-np.inf)
+            )
+        )
     state, elbo, change = _ascend(step, starts[0], most)
     run.clock.lap("run")
     if not np.isfinite(elbo[-1]):
@@ -96,15 +114,17 @@ def run_cavi(run: Run) -> Fit:
             f"The ELBO is not finite: a factor for one of {', '.join(v.name for v in density.variables)} "
             "is improper, or gives weight to impossible values. Use pk.gibbs."
         )
-    posterior = _posterior(run, field, np.split(state[None], np.cumsum([x.size for x in field.state])[:-1], axis=1))
-    own = None
-    if 0 < smooth.target.dim <= MAX_DIM:
-        free = density.free(posterior.sample.free)[:, ~density.target.discrete]
-        free = free[np.isfinite(free).all(axis=1)]
-        own = Component(free.mean(axis=0), free.std(axis=0), 1.0)
+    posterior = _posterior(
+        run, field, np.split(state[None], np.cumsum([x.size for x in field.state])[:-1], axis=1)
+    )
+    free = density.free([values[:2048] for values in posterior.sample.free])
+    free = free[np.isfinite(free).all(axis=1)]
+    own = Component(free.mean(axis=0), free.std(axis=0), 1.0)
     checks, sample = measured(run, posterior, own, lambda _: "use pk.gibbs or pk.fit")
     message = f"after {len(elbo):,} passes the parameters change by {change:.1g} in a pass"
-    checks.append(Check("convergence", change < _GOOD_ENOUGH, change, _GOOD_ENOUGH, message, "use pk.gibbs"))
+    checks.append(
+        Check("convergence", change < _GOOD_ENOUGH, change, _GOOD_ENOUGH, message, "use pk.gibbs")
+    )
     evidence = measured_evidence(elbo[-1], "the ELBO, a lower bound", sample)
     return run.finish("cavi", posterior, checks, evidence, elbo=np.array(elbo))
 
@@ -120,7 +140,11 @@ def _stepper(field: MeanField) -> tuple[Callable[[Array], Array], int]:
             elif isinstance(belief, NormalBelief):
                 diagonal = belief.precision.diagonal
                 precision = gather(new[belief.state[1]], diagonal)
-                change = gather(x, diagonal) / precision - 1.0 if i else (new[x] - x) / (precision**-0.5 + apply("abs", x) * 1e-3)
+                change = (
+                    gather(x, diagonal) / precision - 1.0
+                    if i
+                    else (new[x] - x) / (precision**-0.5 + apply("abs", x) * 1e-3)
+                )
             else:
                 change = (new[x] - x) / (apply("abs", x) + apply("abs", new[x]) + 1e-300)
             changes.append((apply("abs", change), change.size))
@@ -130,7 +154,9 @@ def _stepper(field: MeanField) -> tuple[Callable[[Array], Array], int]:
     return pointwise(field.state, outputs, calls=np.inf if kernel_is_loaded() else 200)(), most
 
 
-def _ascend(step: Callable[[Array], Array], state: Array, passes: int) -> tuple[Array, list[float], float]:
+def _ascend(
+    step: Callable[[Array], Array], state: Array, passes: int
+) -> tuple[Array, list[float], float]:
     elbo: list[float] = []
     previous = np.inf
     for i in range(passes):
@@ -170,4 +196,8 @@ def _posterior(run: Run, field: MeanField, state: list[Array]) -> Posterior:
             return Named(found[0], **found[1])
         return None
 
-    return run.posterior(make_draws=lambda: draws(count, np.random.default_rng(seed)), make_sample=sample, make_law=law)
+    return run.posterior(
+        make_draws=lambda: draws(count, np.random.default_rng(seed)),
+        make_sample=sample,
+        make_law=law,
+    )

@@ -29,7 +29,9 @@ class Sweep:
         self.density, self.kernel = density, sweep
         steps = updates(structure_of(density))
         self.slices = [step for step in steps if isinstance(step, Slice)]
-        self._assembler = assembler = Assembler([v.node for v in density.variables] + [s.position for s in self.slices])
+        self._assembler = assembler = Assembler(
+            [v.node for v in density.variables] + [s.position for s in self.slices]
+        )
         self.places = assembler.fixed
         for step in steps:
             self._draw(step) if isinstance(step, Draw) else self._slice(step)
@@ -56,12 +58,26 @@ class Sweep:
         at = assembler.emit([arg for node in inside for arg in node.args if x not in arg.sources])
         top, before = len(assembler.rows), assembler.work
         at = assembler.emit([step.logp], at)
-        assembler.work += (assembler.work - before + 10 * x.size / len(step.colours)) * _EVALUATIONS * len(step.colours)
-        state = assembler.reserve(op.SLICE_FIELDS * x.size + 1, np.r_[np.ones(x.size), np.zeros((op.SLICE_FIELDS - 1) * x.size + 1)])
+        assembler.work += (
+            (assembler.work - before + 10 * x.size / len(step.colours))
+            * _EVALUATIONS
+            * len(step.colours)
+        )
+        state = assembler.reserve(
+            op.SLICE_FIELDS * x.size + 1,
+            np.r_[np.ones(x.size), np.zeros((op.SLICE_FIELDS - 1) * x.size + 1)],
+        )
         ends = np.cumsum([0] + [colour.size for colour in step.colours])
         colours = assembler.integers(np.concatenate([[len(step.colours)], ends, *step.colours]))
-        assembler.add(op.SLICE, self.places[x], x.size, at[step.logp], step.logp.size > 1, state, colours, top)
-        assembler.copy(step.value, assembler.emit([step.value], at), self.places[step.variable.node], step.variable.size)
+        assembler.add(
+            op.SLICE, self.places[x], x.size, at[step.logp], step.logp.size > 1, state, colours, top
+        )
+        assembler.copy(
+            step.value,
+            assembler.emit([step.value], at),
+            self.places[step.variable.node],
+            step.variable.size,
+        )
 
 
 class Chain:
@@ -85,7 +101,9 @@ class Chain:
     def fill(self, rows: Array, adapt: bool) -> None:
         """One sweep for each row."""
         machine, place = self.sweep.machine, np.zeros(2, np.int64)
-        while not self.sweep.kernel(machine.code, machine.ints, self.memory, self.rng, rows, place, adapt):
+        while not self.sweep.kernel(
+            machine.code, machine.ints, self.memory, self.rng, rows, place, adapt
+        ):
             machine.call(place[0], self.memory)
             place[0] += 1
 
@@ -105,8 +123,13 @@ def advance(chains: list[Chain], count: int, record: bool, stops: int = 1) -> tu
     with ThreadPoolExecutor(cores()) as pool:
         for start, end in zip([0, *ends], ends, strict=False):
             check_time(start / max(count, 1) if record else None)
-            jobs = [(chain, rows[start:end], not record) for chain, rows in zip(chains, out, strict=True)]
-            list((pool.map if parallel and cores() > 1 else map)(lambda job: Chain.fill(*job), jobs))
+            jobs = [
+                (chain, rows[start:end], not record)
+                for chain, rows in zip(chains, out, strict=True)
+            ]
+            list(
+                (pool.map if parallel and cores() > 1 else map)(lambda job: Chain.fill(*job), jobs)
+            )
             if end in marks:
                 states.append([chain.state for chain in chains])
     return out, np.swapaxes(states, 0, 1)

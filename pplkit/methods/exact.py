@@ -5,9 +5,9 @@ from functools import cache
 import numpy as np
 import pymc as pm
 
+from pplkit.checks.survey import finite_moments
 from pplkit.checks.tails import existence, existence_check, without_poles
 from pplkit.density.model import Density
-from pplkit.density.peak import MAX_NEWTON
 from pplkit.density.prior import unguarded
 from pplkit.errors import NotApplicableError, TooLargeError
 from pplkit.methods.approximation import sample_size
@@ -18,7 +18,6 @@ from pplkit.methods.solutions import ClosedForm, Quadrature, Solution
 from pplkit.results.fit import Fit
 from pplkit.structure.analysis import structure_of
 from pplkit.structure.collapse import Collapsed, collapsed_of
-from pplkit.structure.labels import smooth_of
 
 
 def exact(
@@ -57,7 +56,9 @@ def exact(
     Bernardo and Smith (1994). Bayesian Theory, section 5.2.
     Trefethen and Weideman (2014). The exponentially convergent trapezoidal rule.
     """
-    return named_method("exact", progressbar, lambda: run_exact(Run(model, random_seed, draws, var_names)))
+    return named_method(
+        "exact", progressbar, lambda: run_exact(Run(model, random_seed, draws, var_names))
+    )
 
 
 def plan(density: Density) -> Collapsed:
@@ -84,8 +85,8 @@ def run_exact(run: Run) -> Fit:
     target = collapsed.target
     run.clock.lap("compile")
     solvable = np.isfinite(target.logp(target.start[None])[0])
-    if (unguarded(density) and density.target.dim <= MAX_NEWTON and collapsed.conditionals) or not solvable:
-        existence(density, smooth_of(density).target)
+    if not solvable or unguarded(density):
+        finite_moments(density)
     if not solvable:
         names = ", ".join(v.name for v in collapsed.owner)
         raise NotApplicableError(
@@ -103,8 +104,16 @@ def run_exact(run: Run) -> Fit:
     sample = cache(lambda: solution.sample(sample_size(run), np.random.default_rng([seed, 1])))
     draws = cache(lambda: solution.draws(count, np.random.default_rng(seed)))
     run.clock.lap("run")
-    moments = without_poles(density, moments, lambda: solution.draws(4000, np.random.default_rng(0)).free)
-    posterior = run.posterior(
-        moments, make_draws=draws, make_sample=sample, make_law=lambda name: solution.law(name, sample), solution=solution
+    moments = without_poles(
+        density, moments, lambda: solution.draws(4000, np.random.default_rng(0)).free
     )
-    return run.finish("exact", posterior, [*solution.checks(), existence_check()], solution.evidence)
+    posterior = run.posterior(
+        moments,
+        make_draws=draws,
+        make_sample=sample,
+        make_law=lambda name: solution.law(name, sample),
+        solution=solution,
+    )
+    return run.finish(
+        "exact", posterior, [*solution.checks(), existence_check()], solution.evidence
+    )

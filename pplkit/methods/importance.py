@@ -3,46 +3,50 @@
 import numpy as np
 
 from pplkit.checks.accuracy import Moments, noise_check, noise_limit
-from pplkit.checks.importance import MAX_DIM, Component, extended, importance_sample
+from pplkit.checks.importance import MAX_DIM, extended, importance_sample
 from pplkit.checks.modes import modes_check, modes_of
-from pplkit.checks.tails import existence, existence_check, without_poles
-from pplkit.density.peak import MAX_NEWTON, find_peak
+from pplkit.checks.survey import components, finite_moments, rounding_checks
+from pplkit.checks.tails import existence_check, without_poles
 from pplkit.errors import NotApplicableError, TooLargeError
 from pplkit.methods.posterior import Draws
 from pplkit.methods.run import Run
 from pplkit.results.fit import Fit
-from pplkit.structure.labels import smooth_of
+from pplkit.structure.reduced import reduced_of
 
 
 def run_importance(run: Run, precision: float = 1.0) -> Fit:
     """`precision` divides the Monte Carlo error that is aimed at."""
-    density, smooth = run.density, smooth_of(run.density)
-    target = smooth.target
-    if not smooth.is_marginal or not target.dim:
-        raise NotApplicableError(f"{', '.join(v.name for v in density.discrete)} cannot be summed out.")
+    density, reduced = run.density, reduced_of(run.density)
+    target = reduced.target
+    if not reduced.is_marginal:
+        raise NotApplicableError(
+            f"{', '.join(v.name for v in density.discrete)} cannot be summed out."
+        )
     if target.dim > MAX_DIM:
         raise TooLargeError(f"{target.dim:,} coordinates are past its limit of {MAX_DIM:,}.")
     run.clock.lap("compile")
-    moments, modes = existence(density, target), modes_of(density, target)
+    moments, modes = finite_moments(density), modes_of(density, target)
     if modes.funnel or not modes.peaks:
-        raise NotApplicableError("The posterior has a funnel, whose neck importance weights cannot see.")
+        raise NotApplicableError(
+            "The posterior has a funnel, whose neck importance weights cannot see."
+        )
     if (moments < 2).any():
         label = run.columns(moments).label(int(np.argmin(moments)))
         raise NotApplicableError(f"The tails of {label} are too heavy for importance weights.")
     run.clock.lap("check")
-    peaks = [find_peak(target, p.point, dense=True) if target.dim > MAX_NEWTON else p for p in modes.weighty()]
-    start = [Component(p.point, p.root, share) for p, share in zip(peaks, modes.shares, strict=False)]
-    sample = importance_sample(target, start, run.rng)
+    sample = importance_sample(target, components(target, modes), run.rng)
     if not sample.ess:
         raise NotApplicableError("No draw from the approximation has positive density.")
     # A cheap density can afford more than the promise needs.
-    limit = noise_limit(run.columns(moments).moments.size) / precision
-    ess = 1.1 * limit**-2 * (3 if target.work < 1e5 else 1)
+    limit = noise_limit(moments.size) / precision
+    ess = 1.1 * limit**-2 * (3 if target.work + 30 * moments.size < 1e4 else 1)
     for _ in range(3):
-        sample = extended(target, sample, ess, run.rng)
-        values = smooth.complete(sample.points, run.rng)
+        sample = extended(target, sample, ess, run.rng, moments.size)
+        values = reduced.complete(sample.points, run.rng)
         rows = _resampled(sample.weights, run.count(), run.rng)
-        moments = without_poles(density, moments, lambda values=values, rows=rows: [v[rows] for v in values])
+        moments = without_poles(
+            density, moments, lambda values=values, rows=rows: [v[rows] for v in values]
+        )
         columns, watched = run.columns(moments), density.watched_values(values)
         heavy = columns.moments < 2
         watched[:, heavy] = watched[:, heavy].argsort(axis=0).argsort(axis=0)
@@ -54,6 +58,7 @@ def run_importance(run: Run, precision: float = 1.0) -> Fit:
     remedy = "use pk.gibbs or pk.nuts"
     checks = [
         *sample.checks(remedy),
+        *rounding_checks(reduced, sample),
         noise_check(noise, columns, remedy),
         modes_check(target, modes, sample.points[rows], remedy),
         existence_check(),

@@ -9,7 +9,7 @@ from scipy import stats
 
 from pplkit.checks.importance import Component, normal_points
 from pplkit.checks.modes import modes_of
-from pplkit.checks.tails import existence
+from pplkit.checks.survey import anchor, finite_moments
 from pplkit.clock import progress
 from pplkit.density.derivatives import gradient
 from pplkit.density.node import Array, symbol
@@ -28,6 +28,7 @@ from pplkit.methods.posterior import Draws, Posterior
 from pplkit.methods.run import Names, Run, Seed, named_method
 from pplkit.results.fit import Fit, Gaussian
 from pplkit.results.laws import Law, Named
+from pplkit.structure.reduced import reduced_of
 
 type Scale = Literal["natural", "unconstrained"]
 
@@ -120,7 +121,11 @@ def laplace(
     Tierney and Kadane (1986). Accurate approximations for posterior moments and marginal
     densities.
     """
-    return named_method("laplace", progressbar, lambda: run_laplace(Run(model, random_seed, draws, var_names), scale))
+    return named_method(
+        "laplace",
+        progressbar,
+        lambda: run_laplace(Run(model, random_seed, draws, var_names), scale),
+    )
 
 
 def _target(run: Run, scale: str, method: str) -> Target:
@@ -136,7 +141,11 @@ def _best_mode(run: Run, target: Target, merit: Callable[[Peak], float]) -> Peak
     first = first_peak(target)
     if first.ending not in ("mode", "boundary"):
         require_mode(target, first)
-    peak = max(modes_of(run.density, target).peaks or [first], key=lambda p: round(merit(p), 6))
+    peaks = list(modes_of(run.density, target).peaks)
+    if reduced_of(run.density).collapsed:  # the mass of a hierarchical model is easily missed
+        found = find_peak(target, anchor(run.density).point)
+        peaks += [found] * found.is_mode
+    peak = max(peaks or [first], key=lambda p: round(merit(p), 6))
     if peak.precision.ndim == 1 and peak.is_mode and target.dim <= MAX_DENSE:
         peak = find_peak(target, peak.point, dense=True)
     require_mode(target, peak)
@@ -154,17 +163,25 @@ def run_laplace(run: Run, scale: str) -> Fit:
     first_peak(target)
     run.clock.lap("run")
     peak = _best_mode(run, target, lambda peak: peak.log_mass)
-    existence(density, density.target)
+    finite_moments(density)
     run.clock.lap("check")
     if scale == "natural":
         posterior, gaussian = _natural(run, peak)
         jacobian = density.target.logp(peak.point[None])[0] - peak.logp
     else:
         posterior, jacobian = normal_posterior(run, peak.point, peak.root), 0.0
-        gaussian = Gaussian(coordinate_labels(run), peak.point.copy(), scale, peak.root, peak.precision)
+        gaussian = Gaussian(
+            coordinate_labels(run), peak.point.copy(), scale, peak.root, peak.precision
+        )
     run.clock.lap("run")
-    remedy = "use pk.fit" if scale == "unconstrained" or target is density.target else "try scale='unconstrained', or use pk.fit"
-    checks, sample = measured(run, posterior, Component(peak.point, peak.root, 1.0), lambda _: remedy)
+    remedy = (
+        "use pk.fit"
+        if scale == "unconstrained" or target is density.target
+        else "try scale='unconstrained', or use pk.fit"
+    )
+    checks, sample = measured(
+        run, posterior, Component(peak.point, peak.root, 1.0), lambda _: remedy
+    )
     evidence = measured_evidence(peak.log_mass + float(jacobian), "Laplace's approximation", sample)
     return run.finish("laplace", posterior, checks, evidence, gaussian)
 
@@ -174,14 +191,20 @@ def _natural(run: Run, peak: Peak) -> tuple[Posterior, Gaussian]:
     density, target = run.density, run.density.target
     values = [target.watch[v.name] for v in density.variables]
     picks = [symbol("pick", size) for _, size in values]
-    slopes = gradient([(node, pick) for (node, _), pick in zip(values, picks, strict=True)], target.inputs)
-    program = Program([*target.inputs, *picks], [(s, x.size) for s, x in zip(slopes, target.inputs, strict=True)])
+    slopes = gradient(
+        [(node, pick) for (node, _), pick in zip(values, picks, strict=True)], target.inputs
+    )
+    program = Program(
+        [*target.inputs, *picks], [(s, x.size) for s, x in zip(slopes, target.inputs, strict=True)]
+    )
     cuts = np.cumsum([size for _, size in values])
     unit = np.split(np.eye(cuts[-1]), cuts[:-1], axis=1)
     root = np.hstack(program(*target.split(peak.point[None]), *unit)) @ peak.root
     mean = np.hstack(density.natural(peak.point[None]))[0]
     sd, count, seed = np.linalg.norm(root, axis=1), run.count(), run.seed()
-    parts = {v.name: slice(end - v.size, end) for v, end in zip(density.variables, cuts, strict=True)}
+    parts = {
+        v.name: slice(end - v.size, end) for v, end in zip(density.variables, cuts, strict=True)
+    }
     derived = [name for name in density.watch if name not in parts]
 
     def normal(z: Array) -> list[Array]:
@@ -190,7 +213,11 @@ def _natural(run: Run, peak: Peak) -> tuple[Posterior, Gaussian]:
     def draws(z: Array) -> Draws:
         """Draws at which a Deterministic is undefined give way to others."""
         found = normal(z)
-        defined = np.isfinite(density.watched_values(found)).all(axis=1) if derived else np.ones(len(z), bool)
+        defined = (
+            np.isfinite(density.watched_values(found)).all(axis=1)
+            if derived
+            else np.ones(len(z), bool)
+        )
         rows = np.resize(np.flatnonzero(defined), len(z))
         return Draws.of(density, [v[rows] for v in found])
 
@@ -207,7 +234,9 @@ def _natural(run: Run, peak: Peak) -> tuple[Posterior, Gaussian]:
         make_law=law,
     )
     labels = [label for name in parts for label in run.naming.labels(name)]
-    outside = _mass_outside(run, mean, sd, normal(evenly()[: int(np.clip(1e8 / max(target.work, 1), 256, None))]))
+    outside = _mass_outside(
+        run, mean, sd, normal(evenly()[: int(np.clip(1e8 / max(target.work, 1), 256, None))])
+    )
     return posterior, Gaussian(labels, mean, "natural", root, None, outside)
 
 
@@ -216,7 +245,9 @@ def _mass_outside(run: Run, mean: Array, sd: Array, values: list[Array]) -> floa
     density = run.density
     points = density.free(values)
     beyond = ~np.isfinite(points).all(axis=1)
-    walled = ~beyond & np.isinf(density.target.logp(np.where(beyond[:, None], density.target.start, points)))
+    walled = ~beyond & np.isinf(
+        density.target.logp(np.where(beyond[:, None], density.target.start, points))
+    )
     maps = [v.bijection for v in density.variables if v.bijection]
     if len(maps) < len(density.variables) or walled.any():
         return float(np.mean(beyond | walled))

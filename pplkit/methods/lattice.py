@@ -11,9 +11,9 @@ import numpy as np
 from scipy import interpolate, special
 
 from pplkit.clock import check_time
+from pplkit.density.algebra import gather
 from pplkit.density.node import Array
 from pplkit.density.program import Program
-from pplkit.density.algebra import gather
 from pplkit.density.target import Target
 from pplkit.density.variable import Bijection
 from pplkit.errors import TooLargeError
@@ -40,13 +40,17 @@ def _stretched(t: Array) -> Array:
 class Lattice:
     """One grid, laid over each patch. Only the axis `first` is sure to run along its coordinate."""
 
-    def __init__(self, target: Target, patches: Patches, box: Bijection, moments: Array, first: int = 0) -> None:
+    def __init__(
+        self, target: Target, patches: Patches, box: Bijection, moments: Array, first: int = 0
+    ) -> None:
         self.target, self.patches, self.box, self.moments = target, patches, box, moments
         self.smooth = np.flatnonzero(~target.discrete)
         self.dim, self.first = self.smooth.size, first
         self._frame()
         self._program, self._orders = self._followed()
-        self.most = int(min(_MAX_POINTS[self.dim], max(_MAX_WORK / max(self._program.work, 1), 300)))
+        self.most = int(
+            min(_MAX_POINTS[self.dim], max(_MAX_WORK / max(self._program.work, 1), 300))
+        )
         self._refine()
 
     def _frame(self) -> None:
@@ -54,7 +58,9 @@ class Lattice:
         box, covs, d = self.box, self.patches.covs, self.dim
         sds = np.sqrt(np.diagonal(covs, axis1=1, axis2=2))
         margin = np.minimum(sds, (box.upper - box.lower) / 2)
-        self.centres = box.forward(np.clip(self.patches.centres[:, self.smooth], box.lower + margin, box.upper - margin))
+        self.centres = box.forward(
+            np.clip(self.patches.centres[:, self.smooth], box.lower + margin, box.upper - margin)
+        )
         boxed = np.isfinite(box.lower) | np.isfinite(box.upper)
         scaled = np.where(boxed, np.minimum(sds * np.exp(-box.log_slope(self.centres)), 1), sds)
         correlations = covs / (sds[:, :, None] * sds[:, None])
@@ -82,7 +88,9 @@ class Lattice:
         w = self.centres[patch] + np.einsum("...ij,...j->...i", roots, _stretched(t))
         points = self.patches.centres[patch]
         points[:, self.smooth] = self.box.backward(w) if self._boxed else w
-        log_volume = np.log(np.cosh(t / _EVEN)).sum(axis=1) + np.linalg.slogdet(self.roots)[1][patch]
+        log_volume = (
+            np.log(np.cosh(t / _EVEN)).sum(axis=1) + np.linalg.slogdet(self.roots)[1][patch]
+        )
         if self._boxed:
             log_volume += self.box.log_slope(w).sum(axis=1)
         return points, log_volume + self._log_share(patch, w)
@@ -95,7 +103,11 @@ class Lattice:
     def _rivals(self) -> Array:
         """For each patch, those with the same discrete values, padded with -1."""
         cases = self.patches.centres[:, self.target.discrete]
-        case = np.unique(cases, axis=0, return_inverse=True)[1] if self.dim and cases.size else np.arange(len(cases)) * (not self.dim)
+        case = (
+            np.unique(cases, axis=0, return_inverse=True)[1]
+            if self.dim and cases.size
+            else np.arange(len(cases)) * (not self.dim)
+        )
         order, counts = np.argsort(case, kind="stable"), np.bincount(case)
         slots = np.arange(counts.max())
         places = np.minimum((np.cumsum(counts) - counts)[case, None] + slots, len(case) - 1)
@@ -117,18 +129,27 @@ class Lattice:
     def _evaluate(self, low: Array, high: Array, step: Array) -> None:
         check_time()
         self.step = step.copy()
-        self.axes = [np.arange(np.floor(a / h), np.ceil(b / h) + 1) * h for a, b, h in zip(low, high, step, strict=True)]
+        self.axes = [
+            np.arange(np.floor(a / h), np.ceil(b / h) + 1) * h
+            for a, b, h in zip(low, high, step, strict=True)
+        ]
         self.shape = (len(self.centres), *(axis.size for axis in self.axes))
         self.points, log_volume = self.place(*self._cells(np.arange(np.prod(self.shape))))
         logp, *values = self._program(*self.target.split(self.points), rows=len(self.points))
         self.log_heights = np.where(np.isfinite(logp[:, 0]), logp[:, 0] + log_volume, -np.inf)
         self.log_mass = float(special.logsumexp(self.log_heights) + np.log(step).sum())
         self.weights = special.softmax(self.log_heights)
-        followed = np.where(self.weights[:, None] > 0, np.nan_to_num(np.hstack(values), posinf=1e150, neginf=-1e150), 0)
+        followed = np.where(
+            self.weights[:, None] > 0,
+            np.nan_to_num(np.hstack(values), posinf=1e150, neginf=-1e150),
+            0,
+        )
         mean, sd = weighted_moments(followed, self.weights)
         with np.errstate(all="ignore"):
             z = np.nan_to_num((followed - mean) / np.where(sd > 1e-9 * np.abs(mean), sd, np.inf)).T
-            tests = np.vstack([np.ones((1, len(followed))), z[self._orders > 1], z[self._orders > 1] ** 2 / 2])
+            tests = np.vstack(
+                [np.ones((1, len(followed))), z[self._orders > 1], z[self._orders > 1] ** 2 / 2]
+            )
             self._tests = np.nan_to_num(tests * self.weights).reshape(-1, *self.shape)
 
     @property
@@ -143,20 +164,30 @@ class Lattice:
 
     def _along(self, axis: int) -> tuple[Array, float]:
         """How much each slab matters, and how much the answer changes if every other is dropped."""
-        tests = np.moveaxis(self._tests, axis + 2, 1).reshape(len(self._tests), self.shape[axis + 1], -1)
+        tests = np.moveaxis(self._tests, axis + 2, 1).reshape(
+            len(self._tests), self.shape[axis + 1], -1
+        )
         sums = tests.sum(axis=2)
-        return np.abs(sums).max(axis=0), float(np.abs(sums[:, ::2].sum(axis=1) - sums[:, 1::2].sum(axis=1)).max())
+        return np.abs(sums).max(axis=0), float(
+            np.abs(sums[:, ::2].sum(axis=1) - sums[:, 1::2].sum(axis=1)).max()
+        )
 
     def _refine(self) -> None:
         d, patches = self.dim, len(self.centres)
-        low, high, step = np.full(d, -6.0), np.full(d, 6.0), np.full(d, 1.0 if d == 3 or patches > 50 else 0.5)
+        low, high, step = (
+            np.full(d, -6.0),
+            np.full(d, 6.0),
+            np.full(d, 1.0 if d == 3 or patches > 50 else 0.5),
+        )
 
         def affordable(low: Array, high: Array, step: Array) -> bool:
             return patches * np.prod((high - low) / step + 1) <= self.most
 
         if not affordable(low, high, step):
             names = ", ".join(v.name for v in self.target.variables)
-            raise TooLargeError(f"Quadrature over {names} is past its limit of {self.most:,} points for this model. Use pk.fit.")
+            raise TooLargeError(
+                f"Quadrature over {names} is past its limit of {self.most:,} points for this model. Use pk.fit."
+            )
         self.error, before = self.patches.missed, np.full(d, np.inf)
         for _ in range(60):
             self._evaluate(low, high, step)
@@ -169,12 +200,27 @@ class Lattice:
             for axis, slab in enumerate(slabs):
                 used = self.axes[axis][slab > _EDGE[d] * step[axis] / 30]
                 short = edges[axis] > _EDGE[d]
-                reach = np.clip(np.array([low[axis], high[axis]]) + short * [-1, 1] * (high[axis] - low[axis]) / 3, -_FURTHEST, _FURTHEST)
+                reach = np.clip(
+                    np.array([low[axis], high[axis]])
+                    + short * [-1, 1] * (high[axis] - low[axis]) / 3,
+                    -_FURTHEST,
+                    _FURTHEST,
+                )
                 # A first look is too coarse to show where nothing is.
                 crop = step[axis] < 0.3 or d == 3
-                new_low[axis] = reach[0] if short[0] or not crop else max(reach[0], min(used[0] - 1.5 * step[axis], -1))
-                new_high[axis] = reach[1] if short[1] or not crop else min(reach[1], max(used[-1] + 1.5 * step[axis], 1))
-            widened = ((new_low < low) | (new_high > high)).any() and affordable(new_low, new_high, step)
+                new_low[axis] = (
+                    reach[0]
+                    if short[0] or not crop
+                    else max(reach[0], min(used[0] - 1.5 * step[axis], -1))
+                )
+                new_high[axis] = (
+                    reach[1]
+                    if short[1] or not crop
+                    else min(reach[1], max(used[-1] + 1.5 * step[axis], 1))
+                )
+            widened = ((new_low < low) | (new_high > high)).any() and affordable(
+                new_low, new_high, step
+            )
             noise = 1e-14 * abs(self.log_mass)
             if not widened:
                 new_low, new_high = np.maximum(new_low, low), np.minimum(new_high, high)
@@ -183,7 +229,9 @@ class Lattice:
                     # A small error that has stopped shrinking is rounding in the density itself.
                     stalled = before[axis] / 3 < gaps[axis] < 1e-6
                     inexact = gaps[axis] > max(_TOLERANCE[d], noise) and not stalled
-                    if (inexact or step[axis] > (0.5 if d == 3 else 0.25)) and affordable(new_low, new_high, finer):
+                    if (inexact or step[axis] > (0.5 if d == 3 else 0.25)) and affordable(
+                        new_low, new_high, finer
+                    ):
                         new_step, before[axis] = finer, gaps[axis]
                 if (new_step == step).all():
                     return
@@ -204,7 +252,9 @@ class Lattice:
         """Independent draws: a few Metropolis steps take out the bias of drawing evenly in a cell."""
         points, ratios = np.empty((count, self.target.dim)), np.full(count, -np.inf)
         for attempt in range(50):
-            proposed, found = (part[order] for order in [rng.permutation(count)] for part in self.near(count, rng))
+            proposed, found = (
+                part[order] for order in [rng.permutation(count)] for part in self.near(count, rng)
+            )
             accept = found > ratios + np.log(rng.random(count))
             points[accept], ratios[accept] = proposed[accept], found[accept]
             if np.isfinite(ratios).all() and (attempt >= 2 or not self.dim):
@@ -215,19 +265,33 @@ class Lattice:
         """The marginal of one continuous coordinate, before the box is mapped back."""
         if self.sheared and axis != self.first:
             return Lattice(self.target, self.patches, self.box, self.moments, axis).curve(axis)
-        heights = np.moveaxis(self.weights.reshape(self.shape), axis + 1, 1).reshape(*np.take(self.shape, [0, axis + 1]), -1).sum(axis=2)
+        heights = (
+            np.moveaxis(self.weights.reshape(self.shape), axis + 1, 1)
+            .reshape(*np.take(self.shape, [0, axis + 1]), -1)
+            .sum(axis=2)
+        )
         kept = heights.sum(axis=1) > 1e-14
-        return Curve(self.axes[axis], heights[kept], self.centres[kept, axis], self.roots[kept, axis, axis], self.box[axis])
+        return Curve(
+            self.axes[axis],
+            heights[kept],
+            self.centres[kept, axis],
+            self.roots[kept, axis, axis],
+            self.box[axis],
+        )
 
 
 class Curve:
     """A one-dimensional density, as a sum over patches of functions on the lattice's axis."""
 
-    def __init__(self, t: Array, heights: Array, centres: Array, scales: Array, box: Bijection) -> None:
+    def __init__(
+        self, t: Array, heights: Array, centres: Array, scales: Array, box: Bijection
+    ) -> None:
         self.centres, self.scales, self.box = centres, scales, box
         factor = int(np.clip(2048 // t.size, 1, 16))
         # The heights vanish at both ends, so Fourier interpolation is as accurate as the rule.
-        fine = np.fft.irfft(np.fft.rfft(np.pad(heights, ((0, 0), (0, 1 - t.size % 2)))), (t.size | 1) * factor)
+        fine = np.fft.irfft(
+            np.fft.rfft(np.pad(heights, ((0, 0), (0, 1 - t.size % 2)))), (t.size | 1) * factor
+        )
         self.t = t[0] + np.arange(fine.shape[1]) * (t[1] - t[0]) / factor
         self.pieces = [interpolate.CubicSpline(self.t, row) for row in np.maximum(fine, 0)]
         self.integrals = [piece.antiderivative() for piece in self.pieces]
@@ -239,7 +303,9 @@ class Curve:
 
     def _below(self, w: Array) -> Array:
         t = np.clip(self._t(w), self.t[0], self.t[-1])
-        return np.clip(sum(f(row) for f, row in zip(self.integrals, t, strict=True)) / self.total, 0, 1)
+        return np.clip(
+            sum(f(row) for f, row in zip(self.integrals, t, strict=True)) / self.total, 0, 1
+        )
 
     def cdf(self, u: Array) -> Array:
         w = self.box.forward(u)
@@ -257,7 +323,13 @@ class Curve:
     def ppf(self, q: Array) -> Array:
         q = q if self.box.increasing else 1 - q
         centre, scale = self.centres[self.heaviest], self.scales[self.heaviest]
-        w = invert(lambda w, _: self._below(w), q, np.zeros(q.size), centre + scale * special.ndtri(q), np.full(q.size, scale))
+        w = invert(
+            lambda w, _: self._below(w),
+            q,
+            np.zeros(q.size),
+            centre + scale * special.ndtri(q),
+            np.full(q.size, scale),
+        )
         return self.box.backward(w)
 
 
@@ -279,7 +351,9 @@ class Integrated(Law):
         return out
 
     def moments(self) -> tuple[Array, Array]:
-        return weighted_moments(self.lattice.points[:, self.lattice.smooth[self.axes]], self.lattice.weights)
+        return weighted_moments(
+            self.lattice.points[:, self.lattice.smooth[self.axes]], self.lattice.weights
+        )
 
     def density(self, x: Array, i: Array) -> Array:
         return self._each("pdf", x, i)

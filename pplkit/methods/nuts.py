@@ -7,14 +7,20 @@ import numpy as np
 import pymc as pm
 
 from pplkit.checks.mcmc import divergence_check, growth_needed, mcmc_checks
-from pplkit.checks.modes import dispersed_starts, modes_of, sample_modes_check
-from pplkit.checks.tails import existence, existence_check, without_poles
+from pplkit.checks.survey import (
+    anchor,
+    cross_checks,
+    dispersed_starts,
+    finite_moments,
+    sample_modes_check,
+)
+from pplkit.checks.tails import existence_check, without_poles
 from pplkit.clock import check_time
 from pplkit.density.algebra import gather
 from pplkit.density.linear import linear
 from pplkit.density.machine import pointwise
 from pplkit.density.node import Array, symbol
-from pplkit.density.peak import Peak, stretch, typical
+from pplkit.density.peak import Peak, stretch
 from pplkit.density.program import blas, cores
 from pplkit.density.rewrite import substitute
 from pplkit.density.target import Target
@@ -23,7 +29,7 @@ from pplkit.methods.posterior import Draws
 from pplkit.methods.run import MAX_STORED, Names, Run, Seed, named_method, whole_number
 from pplkit.results.fit import Fit
 
-_DRAWS, _MOST_DRAWS = 1000, 16_000
+_MOST_DRAWS = 16_000
 # Work in one gradient past which two threads gain more than they lose in passing the GIL.
 _PARALLEL_WORK = 20_000
 _STATS = {
@@ -75,7 +81,9 @@ def nuts(
     Hoffman and Gelman (2014). The No-U-Turn sampler.
     """
     return named_method(
-        "nuts", progressbar, lambda: run_nuts(Run(model, random_seed, draws, var_names), tune, chains, target_accept)
+        "nuts",
+        progressbar,
+        lambda: run_nuts(Run(model, random_seed, draws, var_names), tune, chains, target_accept),
     )
 
 
@@ -83,14 +91,14 @@ def run_nuts(run: Run, tune: int = 500, chains: int = 4, target_accept: float = 
     tune, chains = whole_number("tune", tune, 0), whole_number("chains", chains, 1)
     if not 0 < target_accept < 1:
         raise InputError(f"target_accept must lie between 0 and 1; got {target_accept!r}.")
-    density, draws = run.density, run.draws or _DRAWS
+    density, draws = run.density, run.draws or run.least_draws
     density.require_continuous("nuts")
     target = density.target
     run.require_room(chains * draws, [*run.var_names, *(v.name for v in density.variables)])
     run.clock.lap("compile")
-    moments = existence(density, target)
-    mode = (modes_of(density, target).peaks or [typical(target)])[0]
-    starts = dispersed_starts(density, target, 4 * chains, run.rng)
+    moments = finite_moments(density)
+    mode = anchor(density)
+    starts = dispersed_starts(density, 4 * chains, run.rng)
     run.clock.lap("check")
     sampler = _Sampler(target, mode, starts, run.rng, 10 * chains * (draws + tune))
     run.clock.lap("compile")
@@ -109,7 +117,8 @@ def run_nuts(run: Run, tune: int = 500, chains: int = 4, target_accept: float = 
         if run.draws or growth == 1 or not divergences.passed or draws * growth > most:
             break
         draws = min(most, int(np.ceil(draws * growth * 1.5 / 500)) * 500)
-    checks = [sample_modes_check(density, target, points), divergences, *mixing, existence_check()]
+    checks = [sample_modes_check(density, points), divergences, *mixing, existence_check()]
+    checks += cross_checks(density, points.reshape(-1, target.dim), run.columns(moments))
     found = Draws.of(density, values, chains=chains)
     posterior = run.posterior(moments, make_draws=lambda: found, sample_stats=stats, is_chain=True)
     return run.finish("nuts", posterior, checks)
@@ -118,7 +127,9 @@ def run_nuts(run: Run, tune: int = 500, chains: int = 4, target_accept: float = 
 class _Sampler:
     """nutpie on coordinates that are centred, scaled and, if it helps, decorrelated."""
 
-    def __init__(self, target: Target, mode: Peak, starts: Array, rng: np.random.Generator, calls: float) -> None:
+    def __init__(
+        self, target: Target, mode: Peak, starts: Array, rng: np.random.Generator, calls: float
+    ) -> None:
         import nutpie.compiled_pyfunc
 
         self.target, self.centre = target, mode.point
@@ -126,7 +137,9 @@ class _Sampler:
         z = symbol("z", target.dim)
         dense = self.root.ndim == 2
         x = (linear(self.root, z) if dense else z * self.root) + self.centre
-        parts = {v.free: gather(x, np.arange(target.dim)[part]) for v, part in target.slices.items()}
+        parts = {
+            v.free: gather(x, np.arange(target.dim)[part]) for v, part in target.slices.items()
+        }
         logp, slope = substitute([target.node, target.gradient_node], parts)
         slope = linear(self.root.T, slope) if dense else slope * self.root
         self.make = pointwise([z], [(logp, 1), (slope, target.dim)], calls)
@@ -197,7 +210,9 @@ def _wait(job: Any, tick: Callable[[], None]) -> Any:
             job.cancel()
         # A panic in nutpie's Rust code is not an Exception.
         if isinstance(error, RuntimeError) or type(error).__name__ == "PanicException":
-            raise NotApplicableError(f"NUTS could not run on this model ({error}). Use pk.gibbs.") from error
+            raise NotApplicableError(
+                f"NUTS could not run on this model ({error}). Use pk.gibbs."
+            ) from error
         raise
 
 

@@ -40,7 +40,9 @@ class Patches:
 
 def combinations_needed(density: Density, variables: list) -> float:
     """The least number of discrete combinations that summing over `variables` would take."""
-    counts = [(min(np.diff(support(density, v))[0] + 1, 16), v.size) for v in variables if v.discrete]
+    counts = [
+        (min(np.diff(support(density, v))[0] + 1, 16), v.size) for v in variables if v.discrete
+    ]
     return float(np.exp(min(700, sum(size * np.log(count) for count, size in counts))))
 
 
@@ -49,7 +51,9 @@ def find_patches(density: Density, target: Target) -> Patches:
         return _over_discrete(density, target)
     peaks = modes_of(density, target).weighty() or [typical(target)]
     covs = [np.diag(p.root**2) if p.root.ndim == 1 else p.root @ p.root.T for p in peaks]
-    return Patches(np.array([p.point for p in peaks]), np.array(covs), np.array([p.log_mass for p in peaks]))
+    return Patches(
+        np.array([p.point for p in peaks]), np.array(covs), np.array([p.log_mass for p in peaks])
+    )
 
 
 def _over_discrete(density: Density, target: Target) -> Patches:
@@ -73,12 +77,19 @@ def _over_discrete(density: Density, target: Target) -> Patches:
         # Each outer quarter's share of the mass and of the variance.
         shares = weights[:, None] * (1 + squares / np.maximum(weights @ squares, 1e-300))
         quarter = (window[1] - window[0]) / 4
-        edges = np.array([(shares * (values <= window[0] + quarter)).sum(0), (shares * (values >= window[1] - quarter)).sum(0)])
+        edges = np.array(
+            [
+                (shares * (values <= window[0] + quarter)).sum(0),
+                (shares * (values >= window[1] - quarter)).sum(0),
+            ]
+        )
         edges[window == bounds] = 0
         found = Patches(found.centres, found.covs, found.log_mass, float(edges.sum()))
         if found.missed < 1e-12:
             break
-        window = np.clip(window + np.ceil(4 * quarter + 1) * (edges >= 1e-13) * [[-1], [1]], *bounds)
+        window = np.clip(
+            window + np.ceil(4 * quarter + 1) * (edges >= 1e-13) * [[-1], [1]], *bounds
+        )
     if found is None or found.missed > 0.01:
         raise TooLargeError(
             f"Summing over {', '.join(target.names(whole))} takes more than {most:,} combinations "
@@ -97,8 +108,12 @@ def _conditional_modes(density: Density, target: Target, values: Array) -> Patch
     base = first_peak(target.holding([v for v in target.variables if v.discrete], target.start))
     count = int(np.clip(8192 // len(values), 2, 24))
     prior = prior_points(density, count, np.random.default_rng(0))
-    tries = np.hstack([prior[:, density.target.slices[v]] for v in target.variables if not v.discrete])
-    tries = np.where(target.transformed[smooth], np.clip(tries, base.point - 6, base.point + 6), tries)
+    tries = np.hstack(
+        [prior[:, density.target.slices[v]] for v in target.variables if not v.discrete]
+    )
+    tries = np.where(
+        target.transformed[smooth], np.clip(tries, base.point - 6, base.point + 6), tries
+    )
     tries[0], tries[1] = base.point, target.start[smooth]
     points = np.repeat(points, count, axis=0)
     points[:, smooth] = np.tile(tries, (len(values), 1))
@@ -111,11 +126,16 @@ def _conditional_modes(density: Density, target: Target, values: Array) -> Patch
 
     result = climb(objective, points / scale, iterations=100, tolerance=1e-3)
     if not np.isfinite(result.values).any():
-        raise NotApplicableError(f"No value of {', '.join(target.names(whole))} could be integrated. Use pk.gibbs.")
+        raise NotApplicableError(
+            f"No value of {', '.join(target.names(whole))} could be integrated. Use pk.gibbs."
+        )
     kept = result.values > result.values.max() + 2 * _NOTHING
     points, heights = result.points[kept] * scale, result.values[kept]
     case = np.repeat(np.arange(len(values)), count)[kept]
-    precision = np.stack([target.curvature(points, row[None])[:, smooth] for row in np.eye(target.dim)[smooth]], axis=1)
+    precision = np.stack(
+        [target.curvature(points, row[None])[:, smooth] for row in np.eye(target.dim)[smooth]],
+        axis=1,
+    )
     precision = np.nan_to_num(precision, posinf=0, neginf=0)
     curved = result.converged[kept] & (np.linalg.eigvalsh(precision)[:, 0] > 0)
     precision[~curved] = np.diag(scale[smooth] ** -2.0)
@@ -151,7 +171,11 @@ def walls(target: Target, patches: Patches) -> Bijection:
                 found = target.logp(centre + steps[:, None] * line)
                 last = min(np.flatnonzero(np.isfinite(found))[-1], 31)
                 low, high = steps[last], steps[last + 1]
-                if found[last] < top + _NOTHING and not np.isfinite(found[last + 1]) and high - low < 0.01:
+                if (
+                    found[last] < top + _NOTHING
+                    and not np.isfinite(found[last + 1])
+                    and high - low < 0.01
+                ):
                     break
             else:
                 # It is a wall only if it stands there whatever the other coordinates are.

@@ -30,7 +30,13 @@ class Draws:
     chains: int = 1
 
     @classmethod
-    def of(cls, density: Density, values: Sequence[Array], weights: Array | None = None, chains: int = 1) -> "Draws":
+    def of(
+        cls,
+        density: Density,
+        values: Sequence[Array],
+        weights: Array | None = None,
+        chains: int = 1,
+    ) -> "Draws":
         """From the values of all the free variables."""
         if weights is not None:
             values, weights = [v[weights > 0] for v in values], weights[weights > 0]
@@ -47,7 +53,9 @@ class Draws:
     def require_all(self, purpose: str) -> "Draws":
         missing = [v.name for v in self.density.variables if v.name not in self.values]
         if missing:
-            raise InputError(f"{purpose} needs every free variable, and {', '.join(missing)} was not stored. Fit again without var_names.")
+            raise InputError(
+                f"{purpose} needs every free variable, and {', '.join(missing)} was not stored. Fit again without var_names."
+            )
         return self
 
     def get(self, name: str, elements: Array | None = None) -> Array:
@@ -68,7 +76,9 @@ class Draws:
     def law(self, name: str, moments: Callable[[], tuple[Array, Array]] | None = None) -> Law:
         discrete = not self.density.dtypes[name].startswith("float")
         size = self.density.quantities[name].size
-        return Sampled(lambda i: self.get(name, i), size, len(self), self.weights, discrete, moments)
+        return Sampled(
+            lambda i: self.get(name, i), size, len(self), self.weights, discrete, moments
+        )
 
 
 class Stratified:
@@ -131,29 +141,50 @@ class Posterior:
             self._marginals[name] = Marginal(name, law, ids, finite)
         return self._marginals[name]
 
-    def effective_size(self, name: str) -> Array:
+    def effective_size(self, name: str, elements: Array | None = None) -> Array:
         """How many independent draws each element's marginal is worth; infinite if it is analytic."""
-        size = self.naming.size(name)
+        size = self.naming.size(name) if elements is None else elements.size
         if self.marginal(name).family != "draws":
             return np.full(size, np.inf)
         sample = self.sample
         if not self.is_chain:
-            return np.full(size, len(sample) if sample.weights is None else 1 / (sample.weights @ sample.weights))
+            return np.full(
+                size,
+                len(sample) if sample.weights is None else 1 / (sample.weights @ sample.weights),
+            )
         with np.errstate(all="ignore"):
-            found = array_stats.ess(sample.get(name).T.reshape(size, sample.chains, -1), method="mean")
+            found = array_stats.ess(
+                sample.get(name, elements).T.reshape(size, sample.chains, -1), method="mean"
+            )
         return np.nan_to_num(found, nan=1.0)
 
     def idata(self, names: Sequence[str]) -> Any:
         density, draws = self.density, self.draws
         posterior = {
-            name: draws.get(name).reshape(draws.chains, -1, *self.naming.shapes[name]).astype(density.dtypes[name])
+            name: draws.get(name)
+            .reshape(draws.chains, -1, *self.naming.shapes[name])
+            .astype(density.dtypes[name])
             for name in names
         }
-        observed = {rv.name: value for rv, value in density.observed.items() if rv not in density.seen}
+        observed = {
+            rv.name: value for rv, value in density.observed.items() if rv not in density.seen
+        }
         sources = {value for value in density.graphs.observed.values()}
-        constant = {v.name: density.data[v] for v in density.graphs.data if v in density.data and v not in sources}
-        groups = {"posterior": posterior, "sample_stats": self.sample_stats, "observed_data": observed, "constant_data": constant, **self.groups}
-        return arviz_base.from_dict({name: group for name, group in groups.items() if group}, **self.labelling())
+        constant = {
+            v.name: density.data[v]
+            for v in density.graphs.data
+            if v in density.data and v not in sources
+        }
+        groups = {
+            "posterior": posterior,
+            "sample_stats": self.sample_stats,
+            "observed_data": observed,
+            "constant_data": constant,
+            **self.groups,
+        }
+        return arviz_base.from_dict(
+            {name: group for name, group in groups.items() if group}, **self.labelling()
+        )
 
     def labelling(self) -> dict[str, Any]:
         """The dims and coords, as ArviZ takes them."""

@@ -32,7 +32,11 @@ _FEW_LABELS = 8
 
 def whole_number(name: str, value: Any, least: int) -> int:
     """`value` as an int, which may have been given as 1e4."""
-    whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value).is_integer()
+    whole = (
+        isinstance(value, numbers.Real)
+        and not isinstance(value, bool)
+        and float(value).is_integer()
+    )
     if not whole or value < least:
         raise InputError(f"{name} must be a whole number of at least {least}; got {value!r}.")
     return int(value)
@@ -43,14 +47,21 @@ def generator(seed: Seed) -> np.random.Generator:
     try:
         return np.random.default_rng(np.random.default_rng(seed).integers(2**63, size=2))
     except (TypeError, ValueError) as error:
-        raise InputError(f"random_seed must be a whole number of at least 0 or a generator; got {seed!r}.") from error
+        raise InputError(
+            f"random_seed must be a whole number of at least 0 or a generator; got {seed!r}."
+        ) from error
 
 
 class Run:
     """One call of a method: the model, the options that all methods share, and the clock."""
 
     def __init__(
-        self, model: pm.Model | None, random_seed: Seed = None, draws: int | None = None, var_names: Names = None, density: Density | None = None
+        self,
+        model: pm.Model | None,
+        random_seed: Seed = None,
+        draws: int | None = None,
+        var_names: Names = None,
+        density: Density | None = None,
     ) -> None:
         self.clock = Stopwatch()
         self.model = resolve(model)
@@ -58,8 +69,11 @@ class Run:
         self.draws = None if draws is None else whole_number("draws", draws, 1)
         self.density = density = density or density_of(self.model)
         shapes = {name: value.shape for name, value in density.quantities.items()}
-        coords = {dim: tuple(values) for dim, values in self.model.coords.items() if values is not None}
+        coords = {
+            dim: tuple(values) for dim, values in self.model.coords.items() if values is not None
+        }
         self.naming = Naming(shapes, dict(self.model.named_vars_to_dims), coords)
+        self.least_draws = 1000  # what a sampler starts with, in each chain, if `draws` is None
         self.chosen = var_names is not None
         self.var_names = self._var_names(var_names)
         _ = density.start  # refuses impossible data before any work is done
@@ -68,7 +82,9 @@ class Run:
         known = self.density.watch
         if wanted is None:
             free = {v.name for v in self.density.variables}
-            return tuple(name for name in known if name in free or self.naming.size(name) <= MAX_EXPANDED)
+            return tuple(
+                name for name in known if name in free or self.naming.size(name) <= MAX_EXPANDED
+            )
         names = tuple(dict.fromkeys([wanted] if isinstance(wanted, str) else wanted))
         unknown = [name for name in names if name not in known]
         if unknown or not names:
@@ -101,7 +117,10 @@ class Run:
         density = self.density
         found = [(name, *density.columns[name]) for name in names or density.watch]
         sizes = [elements.size for _, _, elements in found]
-        owners, elements = np.repeat(np.arange(len(found)), sizes), np.concatenate([e for _, _, e in found])
+        owners, elements = (
+            np.repeat(np.arange(len(found)), sizes),
+            np.concatenate([e for _, _, e in found]),
+        )
         discrete = np.array([not density.dtypes[name].startswith("float") for name, _, _ in found])
         floor = np.where(discrete & (np.array(sizes) > _FEW_LABELS), LABEL_SD, 0.0)
         return Columns(
@@ -128,7 +147,17 @@ class Run:
     ) -> Fit:
         self.clock.lap("check")
         seconds = dict(self.clock.seconds)
-        return Fit(method, Checks(checks), seconds, self.var_names, self.naming, posterior, evidence, gaussian, elbo)
+        return Fit(
+            method,
+            Checks(checks),
+            seconds,
+            self.var_names,
+            self.naming,
+            posterior,
+            evidence,
+            gaussian,
+            elbo,
+        )
 
 
 def named_method(name: str, progressbar: bool, work: Callable[[], Fit]) -> Fit:

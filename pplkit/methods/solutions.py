@@ -56,17 +56,26 @@ class Solution(ABC):
     def _own_law(self, name: str, sample: Callable[[], Draws]) -> Law | None:
         """The law of a quantity that depends on no collapsed variable."""
 
-    def mixture(self, outputs: list[tuple[Node, int]], build: Callable[..., tuple[Any, dict[str, Array]]]) -> Law | None:
+    def mixture(
+        self, outputs: list[tuple[Node, int]], build: Callable[..., tuple[Any, dict[str, Array]]]
+    ) -> Law | None:
         """The law whose distribution and arguments `build` gives from the outputs' values."""
         fixed = not any(node.sources for node, _ in outputs)
         points = self.points[:1] if fixed else self.points
         if len(points) * sum(size for _, size in outputs) > _MAX_MIXTURE:
             return None
         distribution, arguments = build(*self.collapsed.evaluate(outputs, points))
-        return Named(distribution, **arguments) if len(points) == 1 else Mixed(distribution, self.weights, **arguments)
+        return (
+            Named(distribution, **arguments)
+            if len(points) == 1
+            else Mixed(distribution, self.weights, **arguments)
+        )
 
     def normal_law(self, mean: Node, variance: Node, size: int) -> Law | None:
-        return self.mixture([(mean, size), (variance, size)], lambda m, v: (stats.norm, {"loc": m, "scale": np.sqrt(np.maximum(v, 1e-300))}))
+        return self.mixture(
+            [(mean, size), (variance, size)],
+            lambda m, v: (stats.norm, {"loc": m, "scale": np.sqrt(np.maximum(v, 1e-300))}),
+        )
 
     def law(self, name: str, sample: Callable[[], Draws]) -> Law | None:
         collapsed, value = self.collapsed, self.density.quantities[name]
@@ -106,9 +115,15 @@ class ClosedForm(Solution):
         return Program([variable.node], [(variable.forward, 1)])(values)[0]
 
     def checks(self) -> list[Check]:
-        lost = -float(np.log10(self.collapsed.evaluate([(self.collapsed.soundness, 1)], self.points)[0][0, 0]))
+        lost = -float(
+            np.log10(self.collapsed.evaluate([(self.collapsed.soundness, 1)], self.points)[0][0, 0])
+        )
         message = f"the closed form matches the model's log density, and loses {abs(lost):.0f} of 16 digits to rounding"
-        return [Check("closed form", lost <= 13, abs(lost), 13, message, "centre and scale the predictors")]
+        return [
+            Check(
+                "closed form", lost <= 13, abs(lost), 13, message, "centre and scale the predictors"
+            )
+        ]
 
     def _complete(self, count: int, rng: Any) -> Draws:
         points = np.empty((count, 0))
@@ -125,7 +140,9 @@ class ClosedForm(Solution):
     def _own_law(self, name: str, sample: Callable[[], Draws]) -> Law | None:
         if not self.scale or self.density.quantities[name].node is not self.collapsed.rest[0].node:
             return None
-        distribution, arguments = self.scale.marginals(*(p.data[None] for p in self.scale.parameters))  # type: ignore[misc]
+        distribution, arguments = self.scale.marginals(
+            *(p.data[None] for p in self.scale.parameters)
+        )  # type: ignore[misc]
         return Named(distribution, **arguments)
 
     def normal_law(self, mean: Node, variance: Node, size: int) -> Law | None:
@@ -133,10 +150,15 @@ class ClosedForm(Solution):
         if not (self.scale and (mean.sources or variance.sources)):
             return super().normal_law(mean, variance, size)
         centre = self.scale.centre().data[0]
-        points = self._free(np.array([[centre], [centre / 4 if self.scale.name == "Gamma" else centre * 4]]))
+        points = self._free(
+            np.array([[centre], [centre / 4 if self.scale.name == "Gamma" else centre * 4]])
+        )
         means, variances = self.collapsed.evaluate([(mean, size), (variance, size)], points)
         sd = np.sqrt(variances[0])
-        if not (np.allclose(variances[1], 4 * variances[0], rtol=1e-8, atol=0) and (np.abs(means[1] - means[0]) < 1e-6 * sd).all()):
+        if not (
+            np.allclose(variances[1], 4 * variances[0], rtol=1e-8, atol=0)
+            and (np.abs(means[1] - means[0]) < 1e-6 * sd).all()
+        ):
             return None
         return Named(stats.t, df=2 * self.scale.parameters[0].data, loc=means[0], scale=sd)
 
@@ -151,22 +173,39 @@ class Quadrature(Solution):
         self.lattice = lattice = Lattice(target, patches, walls(target, patches), moments)
         # Mixtures leave out the points that can change no digit that the rule gets right.
         used = lattice.relevance > (1e-10 if lattice.dim == 3 else 1e-17)
-        self.points, self.weights = lattice.points[used], lattice.weights[used] / lattice.weights[used].sum()
-        # Where few digits survive the factorisation, the mass that follows may be lost as well.
-        unsound = collapsed.evaluate([(collapsed.soundness, 1)], self.points)[0][:, 0] < 1e-12
-        self.error = lattice.error + float(self.weights @ unsound)
+        self.points, self.weights = (
+            lattice.points[used],
+            lattice.weights[used] / lattice.weights[used].sum(),
+        )
+        self.error = lattice.error + collapsed.unsound_share(self.points, self.weights)
         kinds = ["quadrature"] * bool(lattice.dim) + ["summation"] * bool(target.discrete.any())
         method = " and ".join(["closed form"] * bool(collapsed.conditionals) + kinds)
         self.evidence = Evidence(lattice.log_mass, self.error, method)
 
     def checks(self) -> list[Check]:
         message = f"the estimated error of the mass, the means and the sds is {self.error:.1g}"
-        checks = [Check("quadrature error", self.error <= MAX_ERROR, self.error, MAX_ERROR, message, "use pk.fit")]
+        checks = [
+            Check(
+                "quadrature error",
+                self.error <= MAX_ERROR,
+                self.error,
+                MAX_ERROR,
+                message,
+                "use pk.fit",
+            )
+        ]
         complete = self.target.discrete.any() or modes_of(self.density, self.target).complete
         count = len(self.lattice.centres)
-        message = f"each of the {count} modes found was integrated" if count > 1 else "dispersed starts found one mode"
+        message = (
+            f"each of the {count} modes found was integrated"
+            if count > 1
+            else "dispersed starts found one mode"
+        )
         message = message if complete else f"{count} modes were found and more kept turning up"
-        return [*checks, Check("other modes", complete, 1 - complete, 0, message, "use a tighter prior")]
+        return [
+            *checks,
+            Check("other modes", complete, 1 - complete, 0, message, "use a tighter prior"),
+        ]
 
     def draws(self, count: int, rng: np.random.Generator) -> Draws:
         return Draws.of(self.density, self.collapsed.complete(self.lattice.draw(count, rng), rng))
@@ -174,25 +213,32 @@ class Quadrature(Solution):
     def sample(self, count: int, rng: np.random.Generator) -> Draws:
         points, ratios = self.lattice.near(count, rng)
         points, ratios = points[np.isfinite(ratios)], ratios[np.isfinite(ratios)]
-        return Draws.of(self.density, self.collapsed.complete(points, Stratified(rng)), special.softmax(ratios))
+        return Draws.of(
+            self.density, self.collapsed.complete(points, Stratified(rng)), special.softmax(ratios)
+        )
 
     @cached_property
     def _grid(self) -> Draws:
         rest = self.collapsed.rest
         values = self.collapsed.evaluate([(v.node, v.size) for v in rest], self.points)
-        return Draws(self.density, {v.name: x for v, x in zip(rest, values, strict=True)}, self.weights)
+        return Draws(
+            self.density, {v.name: x for v, x in zip(rest, values, strict=True)}, self.weights
+        )
 
     def _own_law(self, name: str, sample: Callable[[], Draws]) -> Law | None:
         on_grid, value = self._grid.law(name), self.density.quantities[name]
         sources = [self.density.by_node[x] for x in value.node.sources]
         if all(v.discrete for v in sources):
+            on_grid.family = "summation"
             return on_grid
         variable = self._by_name.get(name)
         if on_grid.discrete or value.size > _MAX_ANALYTIC:  # a step function converges slowly
             return None
         if variable is None or variable.bijection is None:
             return sample().law(name, on_grid.moments)
-        axes = np.searchsorted(self.lattice.smooth, np.arange(self.target.dim)[self.target.slices[variable]])
+        axes = np.searchsorted(
+            self.lattice.smooth, np.arange(self.target.dim)[self.target.slices[variable]]
+        )
         law = Mapped(Integrated(self.lattice, axes), variable.bijection, on_grid.moments)
         law.family = "quadrature"
         return law

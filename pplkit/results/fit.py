@@ -34,7 +34,13 @@ class Evidence:
     method: str
 
     def __str__(self) -> str:
-        error = "" if self.error == 0 else f" ± {self.error:.1g}" if self.error < np.inf else ", error unknown"
+        error = (
+            ""
+            if self.error == 0
+            else f" ± {self.error:.1g}"
+            if self.error < np.inf
+            else ", error unknown"
+        )
         return f"{self.value:.6f}{error} ({self.method})"
 
 
@@ -205,24 +211,28 @@ class Fit:
                 break
         return pd.concat(frames)
 
-    def _notes(self) -> list[str]:
+    def _notes(self, rows: int) -> list[str]:
         shown = self.var_names[:_ROWS_SHOWN]
         notes = [f"{name} ~ {self[name].describe()}" for name in shown if self[name].parameters]
-        hidden = sum(map(self.naming.size, self.var_names)) - _ROWS_SHOWN
+        hidden = sum(map(self.naming.size, self.var_names)) - rows
         notes += [f"and {hidden:,} more rows in summary()"] * (hidden > 0)
         notes += [f"log evidence {self.evidence}"] * bool(self.evidence)
         notes += [f"passed over {a.method}: {a.outcome}" for a in self.attempts[:-1]]
         return [*notes, f"{self.method}, {sum(self.seconds.values()):.2g} s"]
 
+    def text(self, rows: int = _ROWS_SHOWN) -> str:
+        """The verdict, the first rows of the summary, and how they were obtained."""
+        table = self._summary(None, rows).to_string(float_format="{:.5g}".format)
+        return "\n".join([self.verdict, table, *self._notes(rows)])
+
     def __repr__(self) -> str:
-        table = self._summary(None, _ROWS_SHOWN).to_string(float_format="{:.4g}".format)
-        return "\n".join([self.verdict, table, *self._notes()])
+        return self.text()
 
     def _repr_html_(self) -> str:
         colour = "#1a7f37" if self.trusted else "#cf222e"
-        table = self._summary(None, _ROWS_SHOWN).to_html(float_format="{:.4g}".format)
+        table = self._summary(None, _ROWS_SHOWN).to_html(float_format="{:.5g}".format)
         return (
             f'<p style="color:{colour}"><strong>{html.escape(self.verdict)}</strong></p>{table}'
-            f"<p>{'<br>'.join(map(html.escape, self._notes()))}</p>"
+            f"<p>{'<br>'.join(map(html.escape, self._notes(_ROWS_SHOWN)))}</p>"
             f"<details><summary>Checks</summary>{self.checks.table().to_html()}</details>"
         )

@@ -132,7 +132,9 @@ class Mixed(Law):
         return self._call("sf", x, i)
 
     def ppf(self, q: Array, i: Array) -> Array:
-        heaviest = {name: value[np.argmax(self.weights), i] for name, value in self.arguments.items()}
+        heaviest = {
+            name: value[np.argmax(self.weights), i] for name, value in self.arguments.items()
+        }
         law = self.distribution(**heaviest)
         guess, width = law.ppf(q), law.ppf(0.8) - law.ppf(0.2)
         if self.distribution.name == "norm":
@@ -151,7 +153,9 @@ def blocks(count: int, height: int) -> Iterator[slice]:
     return (slice(start, min(start + width, count)) for start in range(0, count, width))
 
 
-def invert(cdf: Callable[[Array, Array], Array], q: Array, i: Array, guess: Array, width: Array) -> Array:
+def invert(
+    cdf: Callable[[Array, Array], Array], q: Array, i: Array, guess: Array, width: Array
+) -> Array:
     """Solve cdf(x, i) = q near `guess`, which is kept where q is 0 or 1."""
     out, inner = np.array(guess, dtype=float), (q > 0) & (q < 1)
 
@@ -162,7 +166,9 @@ def invert(cdf: Callable[[Array, Array], Array], q: Array, i: Array, guess: Arra
     args = (q[inner], i[inner], out[inner], np.maximum(width[inner], 1e-300))
     if inner.any():
         bracket = elementwise.bracket_root(gap, -0.5, 0.5, factor=4, args=args).bracket
-        found = elementwise.find_root(gap, bracket, args=args, tolerances={"xatol": 1e-11, "fatol": 1e-15})
+        found = elementwise.find_root(
+            gap, bracket, args=args, tolerances={"xatol": 1e-11, "fatol": 1e-15}
+        )
         out[inner] += args[3] * found.x
     return out
 
@@ -170,7 +176,9 @@ def invert(cdf: Callable[[Array, Array], Array], q: Array, i: Array, guess: Arra
 class Mapped(Law):
     """The law of `bijection.backward(u)` where u has the law `inner`."""
 
-    def __init__(self, inner: Law, bijection: Any, moments: Callable[[], tuple[Array, Array]]) -> None:
+    def __init__(
+        self, inner: Law, bijection: Any, moments: Callable[[], tuple[Array, Array]]
+    ) -> None:
         self.inner, self.bijection, self._moments = inner, bijection, moments
         bounded = np.isfinite([bijection.lower, bijection.upper]).any()
         self.family = f"transformed {inner.family}" if bounded else inner.family
@@ -182,11 +190,15 @@ class Mapped(Law):
         u = self.bijection[i].forward(x)
         inside = np.isfinite(u)
         u = np.where(inside, u, 0)
-        return np.where(inside, self.inner.density(u, i) * np.exp(-self.bijection[i].log_slope(u)), 0)
+        return np.where(
+            inside, self.inner.density(u, i) * np.exp(-self.bijection[i].log_slope(u)), 0
+        )
 
     def _tail(self, x: Array, i: Array, lower: bool) -> Array:
         u = self.bijection[i].forward(x)
-        return np.where(self.bijection.increasing[i] == lower, self.inner.cdf(u, i), self.inner.sf(u, i))
+        return np.where(
+            self.bijection.increasing[i] == lower, self.inner.cdf(u, i), self.inner.sf(u, i)
+        )
 
     def cdf(self, x: Array, i: Array) -> Array:
         return self._tail(x, i, True)
@@ -195,7 +207,9 @@ class Mapped(Law):
         return self._tail(x, i, False)
 
     def ppf(self, q: Array, i: Array) -> Array:
-        return self.bijection[i].backward(self.inner.ppf(np.where(self.bijection.increasing[i], q, 1 - q), i))
+        return self.bijection[i].backward(
+            self.inner.ppf(np.where(self.bijection.increasing[i], q, 1 - q), i)
+        )
 
 
 def mapped_normal(mean: Array, sd: Array, bijection: Any) -> Law:
@@ -276,7 +290,9 @@ class Sampled(Law):
             return self._moments()
         out = np.empty((2, self.size))
         for part in blocks(self.size, self.count):
-            out[:, part] = weighted_moments(self.fetch(np.arange(part.start, part.stop)), self.weights)
+            out[:, part] = weighted_moments(
+                self.fetch(np.arange(part.start, part.stop)), self.weights
+            )
         return _or_infinite(out[0]), _or_infinite(out[1])
 
     @cached_property

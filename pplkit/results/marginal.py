@@ -118,7 +118,13 @@ class Marginal:
         if not self.parameters:
             return self.family
         shown = (
-            np.array2string(np.asarray(v, float), separator=", ", threshold=6, edgeitems=2, formatter={"float": "{:.6g}".format})
+            np.array2string(
+                np.asarray(v, float),
+                separator=", ",
+                threshold=6,
+                edgeitems=2,
+                formatter={"float": "{:.6g}".format},
+            )
             for v in self.parameters.values()
         )
         return f"{self.family}({', '.join(' '.join(text.split()) for text in shown)})"

@@ -25,7 +25,9 @@ class Naming:
             return name
         dims = [*self.dims.get(name, ()), *[None] * len(shape)]
         index = np.unravel_index(element, shape)
-        parts = (self.coords[d][i] if d in self.coords else i for d, i in zip(dims, index, strict=False))
+        parts = (
+            self.coords[d][i] if d in self.coords else i for d, i in zip(dims, index, strict=False)
+        )
         return f"{name}[{', '.join(map(str, parts))}]"
 
     def labels(self, name: str) -> list[str]:

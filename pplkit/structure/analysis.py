@@ -10,7 +10,7 @@ from pplkit.density.node import Array, ancestry, const
 from pplkit.density.variable import Variable
 from pplkit.structure.conditionals import Conditional, Conjugate, Gaussian
 from pplkit.structure.factors import Factor, Piece, factor_of
-from pplkit.structure.links import LinkError, affine_link, power_link
+from pplkit.structure.links import LinkError, power_link, prove_affine
 from pplkit.structure.rules import PRIORS, RULES, WHOLE_SUPPORT
 
 # A conditional must match the model's log density to this share of the terms' size.
@@ -134,7 +134,9 @@ def _keeps_support(variable: Variable, family: str) -> bool:
     if variable.transform not in WHOLE_SUPPORT[family]:
         return False
     bounds = variable.bijection
-    return family != "Beta" or bool(bounds and (bounds.lower == 0).all() and (bounds.upper == 1).all())
+    return family != "Beta" or bool(
+        bounds and (bounds.lower == 0).all() and (bounds.upper == 1).all()
+    )
 
 
 def _proved_link(variable: Variable, family: str, child: Factor) -> str:
@@ -153,9 +155,11 @@ def _proved_link(variable: Variable, family: str, child: Factor) -> str:
         raise LinkError(f"no rule pairs a {family} prior with {where}, which is {child.family}")
     try:
         if rule.link == "affine":
-            link = affine_link(node, {x: 0})
-            chosen = not link.column.constant
-            kind = "identity" if link.weight.equals(1) and node.kind in ("input", "gather") else "affine"
+            chosen = prove_affine(node, x)
+            moves = all(
+                n.kind in ("input", "gather", "take") for n in ancestry([node], through=[x])
+            )
+            kind = "identity" if moves else "affine"
         else:
             power = power_link(node, x)
             chosen, kind = not (power.column.constant and power.gate.constant), power.kind

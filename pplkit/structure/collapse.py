@@ -36,7 +36,11 @@ class Collapsed:
 
     @cached_property
     def centres(self) -> dict[Node, Node]:
-        return {v.node: x for c in self.conditionals for v, x in zip(c.variables, c.centre(), strict=True)}
+        return {
+            v.node: x
+            for c in self.conditionals
+            for v, x in zip(c.variables, c.centre(), strict=True)
+        }
 
     @cached_property
     def soundness(self) -> Node:
@@ -58,22 +62,35 @@ class Collapsed:
         shifted = dict(self.centres)
         for block in self.blocks:
             for v in block.variables:
-                shifted[v.node] = shifted[v.node] + block.variance(affine_link(v.node, block.offsets)) ** 0.5
-        watch = self.density.watch
-        nodes = substitute([node for node, _ in watch.values()], shifted)
-        moved = {name: (node, watch[name][1]) for name, node in zip(watch, nodes, strict=True)}
-        return self.density.target_over(self.rest, self.logp, moved)
+                shifted[v.node] = (
+                    shifted[v.node] + block.variance(affine_link(v.node, block.offsets)) ** 0.5
+                )
+        return self.density.target_over(self.rest, self.logp, shifted)
 
-    def evaluate(self, outputs: Sequence[tuple[Node, int]], points: Array, rng: object = None) -> list[Array]:
+    def evaluate(
+        self, outputs: Sequence[tuple[Node, int]], points: Array, rng: object = None
+    ) -> list[Array]:
         """Functions of the rest, at rows of its free coordinates."""
         nodes = self.density.unconstrained([node for node, _ in outputs], self.rest)
         sized = [(node, size) for node, (_, size) in zip(nodes, outputs, strict=True)]
-        return Program(self.target.inputs, sized)(*self.target.split(points), rng=rng, rows=len(points))
+        return Program(self.target.inputs, sized)(
+            *self.target.split(points), rng=rng, rows=len(points)
+        )
 
     def complete(self, points: Array, rng: object) -> list[Array]:
         """Every variable's natural values, the collapsed ones drawn given `points`."""
-        drawn = {v: x for c in self.conditionals for v, x in zip(c.variables, c.draw(), strict=True)}
-        return self.evaluate([(drawn.get(v, v.node), v.size) for v in self.density.variables], points, rng)
+        drawn = {
+            v: x for c in self.conditionals for v, x in zip(c.variables, c.draw(), strict=True)
+        }
+        return self.evaluate(
+            [(drawn.get(v, v.node), v.size) for v in self.density.variables], points, rng
+        )
+
+    def unsound_share(self, points: Array, weights: Array) -> float:
+        """The weight on points where few digits survive; the mass beyond them may be lost too."""
+        return float(
+            weights @ (self.evaluate([(self.soundness, 1)], points)[0][:, 0] < 100 * _UNSOUND)
+        )
 
     def normal_moments(self, node: Node, size: int) -> tuple[Node, Node] | None:
         """The conditional mean and variance of an expression that is affine in one normal block."""
@@ -94,13 +111,28 @@ class Collapsed:
         """The marginal of the one remaining variable, if this is a Normal-Gamma or Normal-inverse-gamma model."""
         conditional = self.structure.conditionals.get(self.rest[0]) if len(self.rest) == 1 else None
         dependent = [c for c in self.conditionals if c.sources]
-        if not isinstance(conditional, Conjugate) or conditional.name not in ("Gamma", "InverseGamma"):
+        if not isinstance(conditional, Conjugate) or conditional.name not in (
+            "Gamma",
+            "InverseGamma",
+        ):
             return None
-        if self.rest[0].size > 1 or len(dependent) != 1 or not isinstance(block := dependent[0], Gaussian):
+        if (
+            self.rest[0].size > 1
+            or len(dependent) != 1
+            or not isinstance(block := dependent[0], Gaussian)
+        ):
             return None
         # The block's terms are affine in the precision, so two values show if they are proportional.
-        x, (shape, rate) = self.rest[0].node, substitute(conditional.family.parameters, self.centres)
-        outputs = [(block.precision.values, block.precision.keys.size), (block.shift, block.dim), (shape, 1), (rate, 1)]
+        x, (shape, rate) = (
+            self.rest[0].node,
+            substitute(conditional.family.parameters, self.centres),
+        )
+        outputs = [
+            (block.precision.values, block.precision.keys.size),
+            (block.shift, block.dim),
+            (shape, 1),
+            (rate, 1),
+        ]
         values = np.array([[1.0], [2.0**-40 if conditional.name == "Gamma" else 2.0**40]])
         *terms, shapes, rates = Program([x], outputs)(values)
         if not all(np.allclose(term[1] * 2.0**40, term[0], rtol=1e-10, atol=0) for term in terms):

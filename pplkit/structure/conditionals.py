@@ -43,7 +43,12 @@ def coefficients(variable: Variable, pieces: Sequence[Piece]) -> Coefficients:
             found["logdet"] = found["logdet"] + piece.weight
         elif piece.statistic == "log" and x not in piece.weight.sources:
             link = power_link(piece.arg, x)
-            add("log", piece.weight * (link.gate - link.flipped) * link.exponent, link.column, piece.size)
+            add(
+                "log",
+                piece.weight * (link.gate - link.flipped) * link.exponent,
+                link.column,
+                piece.size,
+            )
             add("log1m", piece.weight * link.flipped, link.column, piece.size)
         else:
             inside, rest = piece.weight, piece.unweighted()
@@ -98,7 +103,9 @@ class Gaussian:
             b = a if is_square else affine_link(piece.other, self.offsets).widened(piece.size)
             parts.append(self._curvature(a, b, piece.weight))
             at_zero = substitute([piece.arg, piece.other], dict.fromkeys(self.offsets, 0.0))
-            for link, rest in [(a, 2.0 * at_zero[0])] if is_square else [(a, at_zero[1]), (b, at_zero[0])]:
+            for link, rest in (
+                [(a, 2.0 * at_zero[0])] if is_square else [(a, at_zero[1]), (b, at_zero[0])]
+            ):
                 self.shift = self.shift + self._transposed(link, piece.weight * rest)
         self.precision = Precision.of(self.dim, parts)
         self.sources = self.precision.values.sources | self.shift.sources

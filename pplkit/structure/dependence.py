@@ -54,7 +54,9 @@ def pattern(output: Node, size: int, x: Node) -> Any:
         elif node.kind == "matmul":
             parts = [pattern(spelled_out(node), node.size, x)]
         elif node.kind == "take":
-            parts = [found[arg] if arg is node.args[1] else everything(arg, node.size) for arg in args]
+            parts = [
+                found[arg] if arg is node.args[1] else everything(arg, node.size) for arg in args
+            ]
         else:
             parts = [everything(arg, node.size) for arg in args]
         found[node] = sum(parts[1:], parts[0]).astype(bool).astype(float)
@@ -140,5 +142,7 @@ def support(density: Density, variable: Variable) -> tuple[float, float]:
     given = [density.lower(parameter) for parameter in node.op.dist_params(node)]
     if family == "Categorical":
         return 0, given[0].shape[-1] - 1
-    low, high = (t.node for t in given) if family == "DiscreteUniform" else (const(0), given[0].node)
+    low, high = (
+        (t.node for t in given) if family == "DiscreteUniform" else (const(0), given[0].node)
+    )
     return low.data.min() if low.constant else -np.inf, high.data.max() if high.constant else np.inf

@@ -34,7 +34,9 @@ class Precision:
     def of(cls, dim: int, parts: list[tuple[Array, Node]]) -> "Precision":
         """Add up (keys, values) pairs."""
         keys = np.unique(np.concatenate([np.arange(dim) * (dim + 1), *(k for k, _ in parts)]))
-        placed = (scatter(v, np.searchsorted(keys, k), keys.size, k.size) for k, v in parts if k.size)
+        placed = (
+            scatter(v, np.searchsorted(keys, k), keys.size, k.size) for k, v in parts if k.size
+        )
         return cls(dim, keys, sum(placed, const(0)))
 
     @property
@@ -113,10 +115,14 @@ class Factorisation:
             shift = gather(shift, step.kept) - _into(passed, step.neighbour_of, step.kept.size)
         x = const([])
         if m := self.dense:
-            half = matrices.solve(self._lower, shift, (1, m, 1)) + gather(noise, used + np.arange(m))
+            half = matrices.solve(self._lower, shift, (1, m, 1)) + gather(
+                noise, used + np.arange(m)
+            )
             x = matrices.solve(self._lower, half, (1, m, 1), transposed=True)
         for step, part in zip(reversed(self.rounds), reversed(own), strict=True):
-            part = part - _into(step.multipliers * gather(x, step.neighbour_of), step.pivot_of, step.gone.size)
+            part = part - _into(
+                step.multipliers * gather(x, step.neighbour_of), step.pivot_of, step.gone.size
+            )
             joined = concat([(part, step.gone.size), (x, step.kept.size)])
             x = gather(joined, np.argsort(np.concatenate([step.gone, step.kept])))
         return x
@@ -156,10 +162,18 @@ def _eliminate(precision: Precision, is_gone: Array) -> tuple[_Round, Precision]
     a, b = (side[neighbour_of[a] >= neighbour_of[b]] for side in (a, b))
     inside = np.flatnonzero(~is_gone[rows] & ~is_gone[columns])
     parts = [
-        (place[rows[inside]] * kept.size + place[columns[inside]], gather(precision.values, inside)),
-        (neighbour_of[a] * kept.size + neighbour_of[b], -(gather(multipliers, a) * gather(entries, b))),
+        (
+            place[rows[inside]] * kept.size + place[columns[inside]],
+            gather(precision.values, inside),
+        ),
+        (
+            neighbour_of[a] * kept.size + neighbour_of[b],
+            -(gather(multipliers, a) * gather(entries, b)),
+        ),
     ]
-    return _Round(gone, kept, pivots, pivot_of, neighbour_of, multipliers), Precision.of(kept.size, parts)
+    return _Round(gone, kept, pivots, pivot_of, neighbour_of, multipliers), Precision.of(
+        kept.size, parts
+    )
 
 
 def covariances(precision: Precision) -> Node:
@@ -178,4 +192,6 @@ def covariance_by_row(a: Affine, b: Affine, precision: Precision, covariance: No
     keys = key_of(a.columns[i], b.columns[j], precision.dim)
     at = np.minimum(np.searchsorted(precision.keys, keys), precision.keys.size - 1)
     i, j, at = (index[precision.keys[at] == keys] for index in (i, j, at))
-    return _into(gather(a.weight, i) * gather(b.weight, j) * gather(covariance, at), a.row[i], a.size)
+    return _into(
+        gather(a.weight, i) * gather(b.weight, j) * gather(covariance, at), a.row[i], a.size
+    )

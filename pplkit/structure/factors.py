@@ -10,7 +10,7 @@ from pplkit.density import matrices
 from pplkit.density.algebra import apply, gather, log, restrict, spread, take
 from pplkit.density.foreign import Tensor
 from pplkit.density.indexing import broadcast, tensor
-from pplkit.density.linear import fold, total
+from pplkit.density.linear import fewer_squares, fold, summing, total
 from pplkit.density.model import Density, Term
 from pplkit.density.node import Node, Operand, as_node, const
 from pplkit.density.rewrite import rebuild
@@ -72,8 +72,10 @@ def _log(n: int, weight: Operand, arg: Node) -> Piece:
 
 
 def normal(n: int, x: Node, mean: Node, precision: Node) -> list[Piece]:
-    residual = x - mean
-    square = Piece(n, -0.5 * precision, "product", residual, residual)
+    residual, rows = x - mean, n
+    if precision.size == 1 and residual.size > 1 and (short := fewer_squares(summing(n), residual)):
+        residual, rows = short[1], short[0].shape[1]
+    square = Piece(rows, -0.5 * precision, "product", residual, residual)
     return [square, _log(n, 0.5, precision), _plain(n, -_HALF_LOG_2PI)]
 
 
@@ -153,7 +155,9 @@ _MULTIVARIATE = ("Categorical", "Multinomial", "Dirichlet", "MvNormal", "Wishart
 def named_parameters(family: str, given: list[Tensor], shape: tuple[int, ...]) -> dict[str, Node]:
     """An elementwise family's parameters as the rules name them, from those in the graph."""
     powers = _ELEMENTWISE[family][1].items()
-    return {name: broadcast(t, shape) ** float(p) for (name, p), t in zip(powers, given, strict=True)}
+    return {
+        name: broadcast(t, shape) ** float(p) for (name, p), t in zip(powers, given, strict=True)
+    }
 
 
 def factor_of(density: Density, term: Term) -> Factor:
@@ -167,7 +171,10 @@ def factor_of(density: Density, term: Term) -> Factor:
     given = [density.lower(parameter) for parameter in node.op.dist_params(node)]
     x = density.lower(term.rv)
     if term.rv in density.seen:
-        x, *given = (_leading(t, density.seen[term.rv], core) for t, core in zip((x, *given), (0, *node.op.ndims_params), strict=True))
+        x, *given = (
+            _leading(t, density.seen[term.rv], core)
+            for t, core in zip((x, *given), (0, *node.op.ndims_params), strict=True)
+        )
     if family == "Uniform":
         if not (given[0].node.equals(0) and given[1].node.equals(1)):
             return Factor(term, family, {}, None)
@@ -176,7 +183,9 @@ def factor_of(density: Density, term: Term) -> Factor:
         shape = np.broadcast_shapes(x.shape, *(t.shape for t in given))
         pieces, parameters = _ELEMENTWISE[family][0], named_parameters(family, given, shape)
         size = int(np.prod(shape, dtype=int))
-        return Factor(term, family, parameters, pieces(size, broadcast(x, shape), *parameters.values()))
+        return Factor(
+            term, family, parameters, pieces(size, broadcast(x, shape), *parameters.values())
+        )
     return Factor(term, family, *_multivariate(family, x, given))
 
 
@@ -222,7 +231,10 @@ def _mvnormal(x: Tensor, mean: Node, cov: Node, d: int) -> tuple[dict[str, Node]
         white = matrices.solve(root, matrices.transpose(residual, 1, rows, d), (1, d, rows))
         volume = _plain(rows, -0.5 * matrices.log_determinant(matrix, d))
         precision = scale**-1.0
-        return {"mean": mean, "precision": precision}, [*normal(x.size, white, const(0), precision), volume]
+        return {"mean": mean, "precision": precision}, [
+            *normal(x.size, white, const(0), precision),
+            volume,
+        ]
     precision = cov.args[0] if _is_inverse(cov) else matrices.inverse(cov, d)
     which, i, j = np.indices((rows, d, d))
     left, right = gather(residual, which * d + i), gather(residual, which * d + j)

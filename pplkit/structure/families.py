@@ -146,7 +146,9 @@ class Beta(Family):
 
     def expected(self, statistic: str | float) -> Node:
         a, b = self.parameters
-        return {"log": _psi(a) - _psi(a + b), "log1m": _psi(b) - _psi(a + b), 1.0: a / (a + b)}[statistic]
+        return {"log": _psi(a) - _psi(a + b), "log1m": _psi(b) - _psi(a + b), 1.0: a / (a + b)}[
+            statistic
+        ]
 
     def near(self, x: Array) -> list[Array]:
         return [_MANY * x, _MANY * (1 - x)]
@@ -198,7 +200,10 @@ class Wishart(Family):
     @classmethod
     def solve(cls, shape: tuple[int, ...], coefficients: Coefficients) -> list[Node]:
         d, linear = shape[-1], coefficients[1.0]
-        return [2.0 * coefficients["logdet"] + (d + 1.0), -(linear + matrices.transpose(linear, 1, d, d))]
+        return [
+            2.0 * coefficients["logdet"] + (d + 1.0),
+            -(linear + matrices.transpose(linear, 1, d, d)),
+        ]
 
     def pieces(self, x: Node) -> list[Piece]:
         return factors.wishart(self.shape[-1], x, *self.parameters)

@@ -6,12 +6,10 @@ import numpy as np
 from scipy import sparse
 
 from pplkit.density.algebra import apply, gather, log, spread, switch
-from pplkit.density.linear import fold, linear, total
+from pplkit.density.linear import fold, linear
 from pplkit.density.model import Density
 from pplkit.density.node import Array, Node, const
-from pplkit.density.program import Program
-from pplkit.density.rewrite import in_each_case, random, substitute
-from pplkit.density.target import Target
+from pplkit.density.rewrite import in_each_case, random
 from pplkit.density.variable import Variable
 from pplkit.structure.dependence import blanket, locality, support
 
@@ -60,10 +58,16 @@ def _enumerate(density: Density, variable: Variable) -> list[Labels] | None:
     values, count, out = np.arange(low, high + 1), int(count), []
     for elements in local.colours:
         changing = np.tile(np.isin(np.arange(x.size), elements), count)
-        trials = switch(changing, np.repeat(values, x.size), gather(x, np.tile(range(x.size), count)))
+        trials = switch(
+            changing, np.repeat(values, x.size), gather(x, np.tile(range(x.size), count))
+        )
         logits = const(0)
         for i, node in enumerate(in_each_case(local.rows, x, trials, count)):
-            reads = local.patterns[i].T.tocsr()[elements] if local.patterns else np.ones((1, local.rows[i][1]))
+            reads = (
+                local.patterns[i].T.tocsr()[elements]
+                if local.patterns
+                else np.ones((1, local.rows[i][1]))
+            )
             logits = logits + linear(sparse.kron(sparse.eye_array(count), reads, "csr"), node)
         out.append(Labels(variable, elements, values, logits))
     return out
@@ -74,51 +78,3 @@ def log_normaliser(logits: Node, ids: Array) -> Node:
     top = fold("maximum", logits, ids)
     owner = np.argsort(ids.ravel()) // ids.shape[1]
     return top + log(fold("add", apply("exp", logits - gather(top, owner)), ids))
-
-
-class Smooth:
-    """The posterior of the continuous variables, and a way to fill in the discrete ones.
-
-    If the discrete variables are conditionally independent labels they are summed out, and
-    `is_marginal` is true. Otherwise they are held at the start.
-    """
-
-    def __init__(self, density: Density) -> None:
-        self.density = density
-        self.continuous = [v for v in density.variables if not v.discrete]
-        discrete = {v.node for v in density.discrete}
-        found = [enumerated(density, v) or [] for v in density.discrete]
-        self.labels = [sets[0] for sets in found if len(sets) == 1]
-        self.is_marginal = len(self.labels) == len(found) and all(
-            labels.logits.sources.isdisjoint(discrete) for labels in self.labels
-        )
-        self.target: Target = density.target
-        if not discrete:
-            return
-        logp = density.logp
-        for labels in self.labels if self.is_marginal else []:
-            chosen = (density.start[labels.variable] - labels.values[0]).astype(int)
-            ids = labels.ids
-            at_start = gather(labels.logits, ids[np.arange(len(ids)), chosen])
-            logp = logp + total(log_normaliser(labels.logits, ids) - at_start, len(ids))
-        held = {v.node: density.start[v] for v in density.discrete}
-        logp, *nodes = substitute([logp, *(node for node, _ in density.watch.values())], held)
-        watch = {k: (n, size) for (k, (_, size)), n in zip(density.watch.items(), nodes, strict=True)}
-        self.target = density.target_over(self.continuous, logp, watch)
-
-    def complete(self, points: Array, rng: np.random.Generator) -> list[Array]:
-        """Every variable's natural values at `points`, with the labels drawn given them."""
-        density, target = self.density, self.target
-        if not self.labels:
-            return density.natural(points)
-        drawn = {labels.variable: labels.draw() for labels in self.labels}
-        nodes = [drawn.get(v, v.node) for v in density.variables]
-        nodes = density.unconstrained(nodes, self.continuous)
-        sized = [(node, v.size) for node, v in zip(nodes, density.variables, strict=True)]
-        return Program(target.inputs, sized)(*target.split(points), rng=rng, rows=len(points))
-
-
-def smooth_of(density: Density) -> Smooth:
-    if "smooth" not in density.memo:
-        density.memo["smooth"] = Smooth(density)
-    return density.memo["smooth"]

@@ -152,7 +152,9 @@ def _power_sum(node: Node, links: list[Power | None], joint: Power) -> Power:
     count, gated = np.bincount(row, minlength=node.size), np.bincount(row, gate[term], node.size)
     chosen = np.zeros(node.size)
     chosen[row] = column[term]
-    if ((gated > 0) & (gated < count)).any() or ((chosen[row] != column[term]) & (gate[term] > 0)).any():
+    if ((gated > 0) & (gated < count)).any() or (
+        (chosen[row] != column[term]) & (gate[term] > 0)
+    ).any():
         raise blocked_by(node)
     bare = joint.bare and gated.max() <= 1 and bool((terms.data[kept][gate[term] > 0] == 1).all())
     return Power(const(chosen), const(gated > 0), const(0), joint.exponent, bare)
@@ -197,6 +199,26 @@ class Affine:
         return spread(self.column, self.row.size).data.astype(np.intp)
 
 
+def prove_affine(output: Node, x: Node) -> bool:
+    """Raise unless `output` is affine in `x`; return whether a discrete variable selects from it."""
+    selected = False
+    for node in ancestry([output], through=[x])[1:]:
+        varies = [x in arg.sources for arg in node.args]
+        choice = (node.kind == "take" and not varies[1]) or (
+            node.is_map("switch") and not varies[0]
+        )
+        product = (node.is_map("mul") or node.kind == "matmul") and not all(varies)
+        if not (
+            choice
+            or product
+            or node.kind in ("gather", "linear", "concat")
+            or node.is_map("add", "sub")
+        ):
+            raise blocked_by(node)
+        selected |= choice
+    return selected
+
+
 def affine_link(output: Node, offsets: Mapping[Node, int]) -> Affine:
     """The link to `output` from the inputs in `offsets`, each of which starts at that column."""
     links = {
@@ -234,7 +256,9 @@ def _affine_step(node: Node, links: list[Affine | None]) -> Affine:
         factors = [const(0), switch(node.args[0], 1.0, 0.0), switch(node.args[0], 0.0, 1.0)]
     else:
         raise blocked_by(node)
-    return _merged([a.widened(node.size).times(f) for a, f in zip(links, factors, strict=True) if a])
+    return _merged(
+        [a.widened(node.size).times(f) for a, f in zip(links, factors, strict=True) if a]
+    )
 
 
 def _merged(links: list[Affine]) -> Affine:

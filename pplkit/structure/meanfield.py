@@ -60,7 +60,10 @@ class NormalBelief(Belief):
         self.variable = variable
         self.state = [symbol(variable.name, variable.size), symbol(variable.name, keys.size)]
         self.mean, self.precision = self.state[0], Precision(variable.size, keys, self.state[1])
-        self.factorisation, self.covariance = Factorisation(self.precision), covariances(self.precision)
+        self.factorisation, self.covariance = (
+            Factorisation(self.precision),
+            covariances(self.precision),
+        )
 
     def near(self, value: Array) -> list[Array]:
         return [value, np.isin(np.arange(self.precision.keys.size), self.precision.diagonal) * 1e12]
@@ -106,16 +109,26 @@ class MeanField:
             self._alone = {v: Gaussian([v], self.pieces) for v in normal}
             for v, conditional in structure.conditionals.items():
                 is_family = isinstance(conditional, Conjugate)
-                self.beliefs[v.node] = FamilyBelief(conditional) if is_family else NormalBelief(v, self._alone[v].precision.keys)  # type: ignore[arg-type]
+                self.beliefs[v.node] = (
+                    FamilyBelief(conditional)
+                    if is_family
+                    else NormalBelief(v, self._alone[v].precision.keys)
+                )  # type: ignore[arg-type]
             self.state = [x for belief in self.beliefs.values() for x in belief.state]
             self.step, self.elbo = self._compose(normal)
         except LinkError as error:
-            raise _refusal(", ".join(v.name for v in normal), f"its expectation involves {error}") from error
+            raise _refusal(
+                ", ".join(v.name for v in normal), f"its expectation involves {error}"
+            ) from error
 
     def _all_pieces(self) -> list[tuple[Piece, str]]:
         found = []
         for factor in self.structure.factors:
-            rows = [] if factor.pieces is not None else rows_of_term(self.structure.density, factor.term)
+            rows = (
+                []
+                if factor.pieces is not None
+                else rows_of_term(self.structure.density, factor.term)
+            )
             pieces = factor.pieces or [Piece(size, const(1), "linear", node) for node, size in rows]
             found += [(piece, factor.term.name) for piece in pieces]
         return found
@@ -128,15 +141,25 @@ class MeanField:
         belief, parts = labels[0], (piece.weight, piece.arg, piece.other)
         v, count = belief.variable, belief.values.size
         if count * piece.size > MAX_CASES:
-            raise _refusal(v.name, f"its values and the rows of {name} make more than {MAX_CASES:,} cases")
+            raise _refusal(
+                v.name, f"its values and the rows of {name} make more than {MAX_CASES:,} cases"
+            )
         reads = sparse.csr_array(sum(pattern(part, piece.size, v.node) for part in parts))
         if len(labels) > 1 or np.diff(reads.indptr).max() > 1:
             raise _refusal(v.name, f"a row of {name} depends on more than one discrete element")
         element = np.zeros(piece.size, np.intp)
         element[np.diff(reads.indptr) > 0] = reads.indices
         cases = const(np.repeat(belief.values, v.size))
-        weight, arg, other = in_each_case([(part, piece.size) for part in parts], v.node, cases, count)
-        spelled = Piece(count * piece.size, weight, piece.statistic, arg, arg if piece.other is piece.arg else other)
+        weight, arg, other = in_each_case(
+            [(part, piece.size) for part in parts], v.node, cases, count
+        )
+        spelled = Piece(
+            count * piece.size,
+            weight,
+            piece.statistic,
+            arg,
+            arg if piece.other is piece.arg else other,
+        )
         places = (np.arange(count)[:, None] * v.size + element).ravel()
         self._cases.append((belief, spelled, places))
         return replace(spelled, weight=apply("chain", gather(belief.probability, places), weight))
@@ -181,7 +204,9 @@ class MeanField:
         link, family = power_link(arg, belief.variable.node), belief.family
         statistic = gather(family.expected("log"), link.column.data)
         if not link.flipped.equals(0):
-            statistic = switch(link.flipped, gather(family.expected("log1m"), link.column.data), statistic)
+            statistic = switch(
+                link.flipped, gather(family.expected("log1m"), link.column.data), statistic
+            )
         # At a half, x and 1 - x are the same.
         rest = self.expect(log(substitute([arg], {belief.variable.node: 0.5})[0]))
         return rest + link.gate * link.exponent * (statistic + np.log(2))
@@ -191,7 +216,9 @@ class MeanField:
         out = self.expect(a) * self.expect(b)
         for belief in beliefs:
             assert isinstance(belief, NormalBelief)
-            left, right = (affine_link(side, {belief.variable.node: 0}).widened(size) for side in (a, b))
+            left, right = (
+                affine_link(side, {belief.variable.node: 0}).widened(size) for side in (a, b)
+            )
             if self._random(left.weight) or self._random(right.weight):
                 raise LinkError(f"a product of {belief.variable.name} with another variable")
             if left.row.size and right.row.size:
@@ -215,7 +242,9 @@ class MeanField:
                 update(belief.state, [self._label_update(belief)])
         if normal:
             # Solving for all the means together has the same fixed point, and gets there sooner.
-            if len(self.structure.gaussian_blocks) > 1 and not self.structure.jointly_affine(normal):
+            if len(self.structure.gaussian_blocks) > 1 and not self.structure.jointly_affine(
+                normal
+            ):
                 raise LinkError("a product of normal variables")
             joint = Gaussian(normal, self.pieces) if len(normal) > 1 else self._alone[normal[0]]
             precision = replace(joint.precision, values=self.expect(joint.precision.values))
@@ -225,7 +254,9 @@ class MeanField:
             update(state, [node for pair in zip(means, precisions, strict=True) for node in pair])
         for belief in self.beliefs.values():
             if isinstance(belief, FamilyBelief):
-                parameters = belief.family.solve(belief.variable.shape, coefficients(belief.variable, self.pieces))
+                parameters = belief.family.solve(
+                    belief.variable.shape, coefficients(belief.variable, self.pieces)
+                )
                 update(belief.state, [self.expect(parameter) for parameter in parameters])
         energy = sum((self._expect_total(piece) for piece in self.pieces), const(0))
         entropy = sum((self._entropy(belief) for belief in self.beliefs.values()), const(0))
@@ -234,14 +265,18 @@ class MeanField:
     def _expect_total(self, piece: Piece) -> Node:
         if piece.statistic == "logdet":
             return self._expect_piece(piece)
-        return self.expect(piece.total())  # summed first, so that it meets the sufficient statistics
+        return self.expect(
+            piece.total()
+        )  # summed first, so that it meets the sufficient statistics
 
     def _label_update(self, belief: LabelBelief) -> Node:
         size = belief.state[0].size
         logits = const(0)
         for owner, piece, places in self._cases:
             if owner is belief:
-                logits = logits + self.expect(scatter(piece.weight * piece.unweighted(), places, size, piece.size))
+                logits = logits + self.expect(
+                    scatter(piece.weight * piece.unweighted(), places, size, piece.size)
+                )
         ids = np.arange(size).reshape(belief.values.size, -1).T
         return logits - gather(log_normaliser(logits, ids), np.arange(size) % belief.variable.size)
 
@@ -249,9 +284,14 @@ class MeanField:
         if isinstance(belief, LabelBelief):
             return -total(apply("chain", belief.probability, belief.state[0]))
         if isinstance(belief, NormalBelief):
-            return 0.5 * (belief.variable.size * np.log(2 * np.pi * np.e) - belief.factorisation.log_determinant)
+            return 0.5 * (
+                belief.variable.size * np.log(2 * np.pi * np.e)
+                - belief.factorisation.log_determinant
+            )
         assert isinstance(belief, FamilyBelief)
-        return -sum((self._expect_total(p) for p in belief.family.pieces(belief.variable.node)), const(0))
+        return -sum(
+            (self._expect_total(p) for p in belief.family.pieces(belief.variable.node)), const(0)
+        )
 
 
 def _refusal(name: str, reason: str) -> NotConjugateError:

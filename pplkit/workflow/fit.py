@@ -89,7 +89,9 @@ def run_fit(run: Run, budget: float | None = DEFAULT_BUDGET, precision: float = 
     record = "".join(f"\n  {attempt.method}: {attempt.outcome}" for attempt in attempts)
     hint = " The closest attempt is this error's .best." if best else ""
     names = ", ".join(v.name for v in run.density.variables)
-    raise NoTrustedFitError(f"No method gave a trusted posterior for {names}.{hint}{record}", best, tuple(attempts))
+    raise NoTrustedFitError(
+        f"No method gave a trusted posterior for {names}.{hint}{record}", best, tuple(attempts)
+    )
 
 
 def _routes(run: Run, untrusted: list[Fit], precision: float) -> Iterator[Route]:
@@ -104,7 +106,10 @@ def _routes(run: Run, untrusted: list[Fit], precision: float) -> Iterator[Route]
     if not density.discrete:
         for tune, accept in ((500, 0.85), (1000, 0.95), (2000, 0.99)):
             before = len(untrusted)
-            yield f"nuts (target_accept={accept})", lambda tune=tune, accept=accept: run_nuts(run, tune, target_accept=accept)  # type: ignore[misc]
+            yield (
+                f"nuts (target_accept={accept})",
+                lambda tune=tune, accept=accept: run_nuts(run, tune, target_accept=accept),
+            )  # type: ignore[misc]
             if len(untrusted) == before or not untrusted[-1].checks["other modes"].passed:
                 break  # smaller steps would not help
     if not gibbs_first:

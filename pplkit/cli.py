@@ -1,0 +1,229 @@
+"""The pplkit command: fit, explain or report on a model that a Python file defines."""
+
+import argparse
+import importlib
+import runpy
+import sys
+import tempfile
+import traceback
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pymc as pm
+
+from pplkit.clock import progress, time_budget
+from pplkit.errors import DataError, InputError, PplkitError
+from pplkit.methods.run import Run
+from pplkit.workflow.compare import compare
+from pplkit.workflow.explain import explain
+from pplkit.workflow.fit import DEFAULT_BUDGET, run_fit
+from pplkit.workflow.methods import METHODS
+
+OK, REFUSED, BAD_INPUT, UNTRUSTED, INTERRUPTED = 0, 1, 2, 3, 130
+
+_EPILOG = """examples:
+  pplkit fit my_model.py -o posterior.nc
+  pplkit report my_model.py:make_model -o out.html
+  pplkit explain pplkit.models:normal_gamma
+
+exit codes:
+  0  done, and the fit (for a report, at least one fit) is trusted
+  1  refused: there is no posterior, or no method could find it
+  2  bad arguments, or the model could not be loaded
+  3  done, but not trusted"""
+_MODEL_HELP = """FILE.py[:NAME] or MODULE[:NAME]. NAME is a pm.Model or a function of no arguments
+that returns one; it may be left out if the file has only one."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(BAD_INPUT, f"pplkit: error: {message} (see {self.prog} --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    about = "The posterior of a PyMC model, and how wrong each approximation to it is."
+    parser = _Parser(
+        prog="pplkit",
+        description=about,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"pplkit {version('pymc-pplkit')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, action: Any, text: str, fits: bool = True) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
+        sub.set_defaults(action=action)
+        if action is not _exercises:
+            sub.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+        if fits:
+            sub.add_argument("--seed", type=int, help="make the result reproducible")
+            sub.add_argument("--draws", type=int, help="how many draws; by default, enough")
+            sub.add_argument(
+                "--var-names", nargs="+", metavar="NAME", help="keep only these variables"
+            )
+        if action is not _explain:
+            sub.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+        return sub
+
+    fit = command("fit", _fit, "fit a model and print its verdict and summary")
+    fit.add_argument("-o", "--output", metavar="FILE.nc", help="save the draws as ArviZ's netCDF")
+    fit.add_argument(
+        "--method", choices=list(METHODS), help="by default, the cheapest that is trusted"
+    )
+    fit.add_argument(
+        "--time-budget",
+        type=float,
+        default=DEFAULT_BUDGET,
+        metavar="SECONDS",
+        help="give up after this long (default: %(default)g)",
+    )
+    report = command("report", _report, "compare every method on a model and write a report")
+    report.add_argument(
+        "-o",
+        "--output",
+        default="report.html",
+        metavar="FILE",
+        help=".html or .md (default: %(default)s)",
+    )
+    report.add_argument(
+        "--methods",
+        nargs="+",
+        choices=list(METHODS),
+        metavar="METHOD",
+        help=f"from {', '.join(METHODS)}; by default all",
+    )
+    command(
+        "explain", _explain, "say what is conjugate in a model and which methods apply", fits=False
+    )
+    exercises = command(
+        "exercises", _exercises, "write the reports for the course exercises", fits=False
+    )
+    exercises.add_argument(
+        "numbers", nargs="*", type=int, metavar="NUMBER", help="from 1 to 8; by default all"
+    )
+    exercises.add_argument(
+        "-o", "--output", default="reports", metavar="FOLDER", help="default: %(default)s"
+    )
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line and return its exit code."""
+    options = _parser().parse_args(arguments)
+    try:
+        return options.action(options)
+    except (PplkitError, OSError) as error:
+        print(f"pplkit: error: {' '.join(str(error).split())}", file=sys.stderr)
+        return (
+            BAD_INPUT
+            if isinstance(error, InputError | OSError) and not isinstance(error, DataError)
+            else REFUSED
+        )
+    except KeyboardInterrupt:
+        print("pplkit: interrupted", file=sys.stderr)
+        return INTERRUPTED
+
+
+def load_model(spec: str) -> pm.Model:
+    """The model that FILE.py[:NAME] or MODULE[:NAME] names."""
+    place, _, name = spec.rpartition(":")
+    if not (place and name.isidentifier()):
+        place, name = spec, ""
+    path = Path(place)
+    is_file = path.suffix == ".py" or path.is_file()
+    if is_file and not path.is_file():
+        raise InputError(f"There is no file {place}.")
+    sys.path.insert(0, str(path.resolve().parent if is_file else Path.cwd()))
+    try:
+        found = (
+            runpy.run_path(place, run_name=path.stem)
+            if is_file
+            else vars(importlib.import_module(place))
+        )
+        model = _chosen(found, name, place)
+        model = model if isinstance(model, pm.Model) or not callable(model) else model()
+    except PplkitError:
+        raise
+    except Exception as error:  # the user's own code
+        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == place]
+        raise InputError(
+            f"{place}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}"
+        ) from error
+    if not isinstance(model, pm.Model):
+        raise InputError(f"{spec} gave a {type(model).__name__}, not a pm.Model.")
+    return model
+
+
+def _chosen(found: dict[str, Any], name: str, place: str) -> Any:
+    models = {key: value for key, value in found.items() if isinstance(value, pm.Model)}
+    own = {
+        k: v
+        for k, v in found.items()
+        if callable(v)
+        and k[0] != "_"
+        and str(getattr(v, "__module__", "")).startswith(found["__name__"])
+    }
+    candidates = models or own
+    if name in found:
+        return found[name]
+    if not name and len({id(value) for value in candidates.values()}) == 1:
+        return next(iter(candidates.values()))
+    problem = (
+        f"has no {name}"
+        if name
+        else "has several candidates"
+        if candidates
+        else "defines no pm.Model"
+    )
+    choices = f" Add :NAME, one of: {', '.join(models | own)}." * bool(candidates)
+    raise InputError(f"{place} {problem}.{choices}")
+
+
+def _fit(options: argparse.Namespace) -> int:
+    from pplkit.report.page import replace_files
+
+    if options.output and Path(options.output).is_dir():
+        raise InputError(f"{options.output} is a folder; give a file name such as posterior.nc.")
+    run = Run(load_model(options.model), options.seed, options.draws, options.var_names)
+    with (
+        progress("fit", not options.quiet),
+        time_budget(options.time_budget if options.method else None),
+    ):
+        fit = METHODS[options.method](run) if options.method else run_fit(run, options.time_budget)
+    print(fit.text(rows=200))
+    if options.output:
+        with tempfile.TemporaryDirectory() as folder:
+            fit.idata.to_netcdf(draft := Path(folder, "draft.nc"), engine="h5netcdf")
+            replace_files({Path(options.output): draft.read_bytes()})
+    return OK if fit.trusted else UNTRUSTED
+
+
+def _report(options: argparse.Namespace) -> int:
+    from pplkit.report.page import checked_path
+
+    path = checked_path(options.output)
+    shared = {"random_seed": options.seed, "draws": options.draws, "var_names": options.var_names}
+    comparison = compare(
+        load_model(options.model), options.methods, progressbar=not options.quiet, **shared
+    )
+    print(comparison.conclusion)
+    print(
+        f"Wrote {comparison.report(path, f'{Path(options.model).name}: how wrong is each method?')}"
+    )
+    return OK if any(fit.trusted for fit in comparison.fits.values()) else UNTRUSTED
+
+
+def _explain(options: argparse.Namespace) -> int:
+    explain(load_model(options.model), show=True)
+    return OK
+
+
+def _exercises(options: argparse.Namespace) -> int:
+    handouts = importlib.import_module("pplkit.models.handouts")
+    for path in handouts.write_all(Path(options.output), options.numbers):
+        if not options.quiet:
+            print(f"Wrote {path}", flush=True)
+    return OK

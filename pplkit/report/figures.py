@@ -1,0 +1,262 @@
+"""pplkit's own figures. They are built without pyplot, so no global state is touched."""
+
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from pplkit.results.laws import Array
+
+WIDTH = 9.0
+# Okabe and Ito's colours, which stay distinct for colour-blind readers.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#7F3C8D", "#000000")
+_STYLES = {
+    "exact": ("#000000", "-"),
+    "laplace": ("#0072B2", "-"),
+    "laplace_natural": ("#56B4E9", "--"),
+    "advi": ("#D55E00", "-"),
+    "advi_fullrank": ("#E69F00", "--"),
+    "cavi": ("#CC79A7", "-."),
+    "gibbs": ("#009E73", ":"),
+    "nuts": ("#7F3C8D", ":"),
+}
+
+
+class _Shown(Figure):
+    """Shows in a notebook even if pyplot has never been imported."""
+
+    def _repr_png_(self) -> bytes:
+        out = io.BytesIO()
+        self.savefig(out, format="png")
+        return out.getvalue()
+
+
+def literal(text: str) -> str:
+    """A user's name as a label: short enough to fit, and never read as mathematics."""
+    text = " ".join(text.split())
+    return (text if len(text) <= 36 else f"{text[:20]}…{text[-15:]}").replace("$", r"\$")
+
+
+def style(method: str, position: int = 0) -> dict[str, Any]:
+    colour, dashes = _STYLES.get(
+        method, (("#8B4513", "#B22222", "#808000")[position % 3], (0, (5, 1, 1, 1)))
+    )
+    return {"color": colour, "linestyle": dashes, "linewidth": 1.8 if dashes == ":" else 1.3}
+
+
+def panels(count: int, height: float = 2.9, columns: int = 3) -> tuple[Figure, list[Any]]:
+    """A figure with that many bare axes, in rows."""
+    columns = 2 if count == 4 else min(count, columns)
+    rows = -(-count // columns)
+    figure = _Shown(figsize=(WIDTH, height * rows + 0.7), layout="constrained")
+    axes = [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
+    for ax in axes:
+        ax.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def legend(figure: Figure, columns: int = 5) -> None:
+    """One legend, below, for all the axes."""
+    entries = {
+        label: handle
+        for ax in figure.axes
+        for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
+    }
+    figure.legend(
+        entries.values(),
+        entries,
+        loc="outside lower center",
+        ncols=min(len(entries), columns),
+        frameon=False,
+    )
+
+
+def is_discrete(law: Any) -> bool:
+    return bool(
+        getattr(
+            law, "discrete", not hasattr(law, "pdf") or hasattr(getattr(law, "dist", None), "pmf")
+        )
+    )
+
+
+def span(law: Any, tail: float = 0.001) -> tuple[float, float]:
+    """A range that shows the law's body, even if its tails are very long."""
+    low, first, third, high = np.asarray(law.ppf(np.array([tail, 0.25, 0.75, 1 - tail])), float)
+    if is_discrete(law):
+        return low, high
+    return max(low, first - 4 * (third - first)), min(high, third + 4 * (third - first))
+
+
+def grid(low: float, high: float, discrete: bool) -> Array:
+    if discrete:
+        return np.unique(np.round(np.linspace(low, high, 200)))
+    margin = 0.06 * (high - low) or 0.5
+    return np.linspace(low - margin, high + margin, 400)
+
+
+def heights(law: Any, x: Array) -> Array:
+    return law.pmf(x) if is_discrete(law) else law.pdf(x)
+
+
+def densities_figure(
+    elements: Mapping[str, tuple[Any, Mapping[str, Any]]],
+    reference_name: str,
+    height: str = "posterior density",
+) -> Figure:
+    """For each label, a reference law and the methods' laws by name."""
+    figure, axes = panels(len(elements), 3.4 if len(elements) < 3 else 2.6)
+    for ax, (label, (reference, laws)) in zip(axes, elements.items(), strict=True):
+        low, high = span(reference)
+        others = np.array([span(law, 0.01) for law in laws.values()] + [(low, high)])
+        reach = 0.3 * (high - low)
+        discrete = is_discrete(reference)
+        x = grid(max(others.min(), low - reach), min(others.max(), high + reach), discrete)
+        right = heights(reference, x)
+        if discrete:
+            ax.bar(x, right, color="0.82", label=reference_name)
+            ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+        else:
+            ax.fill_between(x, right, color="0.85", linewidth=0, label=reference_name)
+            ax.locator_params(axis="x", nbins=5)
+        for i, (name, law) in enumerate(laws.items()):
+            look = style(name, i) | ({"marker": "o", "markersize": 3} if discrete else {})
+            ax.plot(x, heights(law, x), label=literal(name), **look)
+        top = np.max(right[np.isfinite(right)], initial=0)
+        ax.set_ylim(0, min(ax.get_ylim()[1], 2.5 * top) or 1)
+        ax.set_xlabel(literal(label))
+    axes[0].set_ylabel(height)
+    legend(figure)
+    return figure
+
+
+def errors_figure(errors: Mapping[str, tuple[Array, Array]]) -> Figure:
+    """For each method, every element's error of the mean and ratio of the sd."""
+    figure, (left, right) = panels(2, 0.32 * len(errors) + 0.6)
+    left.axvspan(-0.1, 0.1, color="0.88", linewidth=0)
+    right.axvspan(0.9, 1.1, color="0.88", linewidth=0)
+    for row, (name, pair) in enumerate(errors.items()):
+        offsets = np.random.default_rng(0).uniform(-0.25, 0.25, pair[0].size)
+        for ax, values in zip((left, right), pair, strict=True):
+            ax.scatter(
+                values,
+                row + offsets,
+                s=12,
+                alpha=0.6,
+                linewidths=0,
+                color=style(name, row)["color"],
+            )
+    if np.abs(left.get_xlim()).max() > 5:
+        left.set_xscale("symlog", linthresh=1)
+    if right.get_xlim()[1] > 5:
+        right.set_xscale("log")
+    left.set_yticks(range(len(errors)), [literal(name) for name in errors])
+    right.set_yticks([])
+    for ax, label in ((left, "error of the mean, in sds"), (right, "sd over the right sd")):
+        ax.set(xlabel=label, ylim=(len(errors) - 0.5, -0.5))
+    return figure
+
+
+def elbo_figure(traces: Mapping[str, Array], log_evidence: float | None) -> Figure:
+    figure, axes = panels(len(traces), 2.1)
+    for ax, (name, trace) in zip(axes, traces.items(), strict=True):
+        ax.plot(
+            np.arange(1, len(trace) + 1),
+            trace,
+            marker="o",
+            markersize=3,
+            color=style(name)["color"],
+        )
+        if log_evidence is not None:
+            ax.axhline(log_evidence, color="0.4", linestyle="--", linewidth=1, label="log evidence")
+        shown = [
+            trace[min(len(trace) // 10, len(trace) - 1)],
+            trace[-1],
+            *([] if log_evidence is None else [log_evidence]),
+        ]
+        margin = max(0.15 * np.ptp(shown), 1e-3)
+        ax.set(
+            title=literal(name),
+            xlabel="iteration",
+            ylim=(min(shown) - margin, max(shown) + margin),
+            xlim=(0.5, len(trace) + 0.5),
+        )
+        ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        ax.ticklabel_format(axis="y", useOffset=False)
+    axes[0].set_ylabel("ELBO")
+    if log_evidence is not None:
+        legend(figure)
+    return figure
+
+
+def predictive_figure(checks: Mapping[str, tuple[Array, Array]]) -> Figure:
+    """For each observed variable, the data's cdf among those of replicated data sets."""
+    figure, axes = panels(len(checks), 2.6)
+    for ax, (name, (observed, replicated)) in zip(axes, checks.items(), strict=True):
+        low, high = np.quantile(replicated, [0.002, 0.998])
+        low, high = min(low, observed.min()), max(high, observed.max())
+        x = grid(low, high, False)
+        curves = np.array(
+            [np.searchsorted(np.sort(row), x, side="right") / row.size for row in replicated]
+        )
+        ax.fill_between(
+            x,
+            *np.quantile(curves, [0.05, 0.95], axis=0),
+            color=COLOURS[5],
+            alpha=0.4,
+            linewidth=0,
+            label="90% of replicated data sets",
+        )
+        ax.plot(x, curves.mean(axis=0), color=COLOURS[0], linewidth=1, label="their average")
+        ax.plot(
+            x,
+            np.searchsorted(np.sort(observed), x, side="right") / observed.size,
+            color="black",
+            label="the data",
+        )
+        ax.set_xlabel(literal(name))
+    axes[0].set_ylabel("share at or below")
+    legend(figure)
+    return figure
+
+
+def steps_figure(laws: Mapping[str, Mapping[int, Any]]) -> Figure:
+    """For each label, a law for each number of observations seen."""
+    figure, axes = panels(len(laws), 3.2)
+    for ax, (label, by_step) in zip(axes, laws.items(), strict=True):
+        seen = list(by_step)
+        spans = np.array([span(law, 0.003) for law in by_step.values()])
+        low, high = spans[-1]
+        discrete = is_discrete(by_step[seen[-1]])
+        x = grid(
+            max(spans.min(), low - 1.5 * (high - low)),
+            min(spans.max(), high + 1.5 * (high - low)),
+            discrete,
+        )
+        named = set(np.linspace(0, len(seen) - 1, min(len(seen), 10)).astype(int))
+        for i, (count, law) in enumerate(by_step.items()):
+            colour = (
+                "0.45"
+                if count == 0
+                else matplotlib.colormaps["viridis_r"](0.15 + 0.85 * i / max(len(seen) - 1, 1))
+            )
+            text = ("prior" if count == 0 else f"after {count}") if i in named else None
+            ax.plot(
+                x,
+                heights(law, x),
+                "--" if count == 0 else "-",
+                color=colour,
+                label=text,
+                marker="o" if discrete else None,
+                markersize=3,
+            )
+        ax.set(
+            xlabel=literal(label), ylabel="probability" if discrete else "density", ylim=(0, None)
+        )
+        if discrete:
+            ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    legend(figure)
+    return figure

@@ -1,0 +1,171 @@
+"""A page of headings, text, tables and figures, written as HTML or as Markdown."""
+
+import base64
+import io
+import os
+import re
+import textwrap
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+import pandas as pd
+from markdown_it import MarkdownIt
+from markupsafe import Markup
+from PIL import Image
+
+from pplkit.errors import InputError
+
+_TEMPLATES = {".html": "page.html.j2", ".htm": "page.html.j2", ".md": "page.md.j2"}
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+    level: int = 2
+    kind = "heading"
+
+
+@dataclass(frozen=True)
+class Text:
+    """Shown exactly as it is, whatever it holds."""
+
+    text: str
+    kind = "text"
+
+
+@dataclass(frozen=True)
+class Prose:
+    """Markdown from the page's author. Users' names never go in one."""
+
+    source: str
+    kind = "prose"
+
+    @property
+    def markdown(self) -> str:
+        return textwrap.dedent(self.source).strip()
+
+    @property
+    def html(self) -> Markup:
+        return Markup(MarkdownIt("commonmark", {"html": False}).render(self.markdown))
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells are shown as text; floats get `digits` significant digits."""
+
+    frame: pd.DataFrame
+    digits: int = 4
+    kind = "table"
+
+    @property
+    def header(self) -> list[str]:
+        return [str(column) for column in self.frame.columns]
+
+    @property
+    def rows(self) -> list[list[str]]:
+        return [[self._cell(value) for value in row] for row in self.frame.itertuples(index=False)]
+
+    @property
+    def numeric(self) -> list[bool]:
+        columns = zip(*self.rows, strict=True)
+        return [
+            all(re.fullmatch(r"[-+−]?[\d.,]*(e[-+]?\d+)?%?|∞", cell) for cell in cells)
+            for cells in columns
+        ]
+
+    def _cell(self, value: Any) -> str:
+        if isinstance(value, float):
+            return "" if value != value else f"{value:.{self.digits}g}".replace("inf", "∞")
+        return str(value)
+
+
+@dataclass(frozen=True)
+class Figure:
+    figure: Any
+    caption: str
+    kind = "figure"
+
+    @cached_property
+    def png(self) -> bytes:
+        """With a palette, which makes a chart a third of the size."""
+        full, small = io.BytesIO(), io.BytesIO()
+        self.figure.savefig(full, format="png", dpi=100, facecolor="white")
+        Image.open(full).convert("RGB").quantize(255, dither=Image.Dither.NONE).save(
+            small, "png", optimize=True
+        )
+        return small.getvalue()
+
+
+type Block = Heading | Text | Prose | Table | Figure
+
+
+def checked_path(path: str | os.PathLike[str]) -> Path:
+    """The path of a report, refused now if it could not be written later."""
+    path = Path(path).expanduser()
+    if path.suffix.lower() not in _TEMPLATES or path.is_dir():
+        raise InputError(f"A report is a file that ends in .html or .md; got {str(path)!r}.")
+    return path
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    lead: str
+    blocks: Sequence[Block]
+
+    def write(self, path: Path) -> Path:
+        """Render everything first, and put the page in place last."""
+        markdown = path.suffix.lower() == ".md"
+        folder = path.with_name(f"{path.stem}_files")
+        images: dict[Path, bytes] = {}
+
+        def source(block: Figure) -> str:
+            if not markdown:
+                return f"data:image/png;base64,{base64.b64encode(block.png).decode()}"
+            file = folder / f"figure-{len(images) + 1}.png"
+            images[file] = block.png
+            return quote(f"{folder.name}/{file.name}")
+
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader("pplkit.report"),
+            autoescape=not markdown,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            keep_trailing_newline=True,
+        )
+        environment.filters["plain"] = _plain
+        text = environment.get_template(_TEMPLATES[path.suffix.lower()]).render(
+            page=self, source=source
+        )
+        replace_files(images | {path: text.encode()})
+        for stale in set(folder.glob("figure-*.png") if markdown else []) - set(images):
+            stale.unlink()
+        return path
+
+
+def _plain(text: str) -> str:
+    """Escape whatever Markdown could take for markup. An underscore inside a word is safe."""
+    return re.sub(
+        r"[\\`*\[\]<>|&$~#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(text).split())
+    )
+
+
+def replace_files(contents: dict[Path, bytes]) -> None:
+    """Write every file beside its place, and only then move them in."""
+    drafts = {path: path.with_name(f".{path.name}.{uuid.uuid4().hex}") for path in contents}
+    try:
+        for path, draft in drafts.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(contents[path])
+        for path, draft in drafts.items():
+            draft.replace(path)
+    finally:
+        for draft in drafts.values():
+            if draft.exists():
+                draft.unlink()

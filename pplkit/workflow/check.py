@@ -1,0 +1,186 @@
+"""The verdict on draws that came from another tool."""
+
+import os
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from pplkit.checks.accuracy import Errors, Moments
+from pplkit.checks.mcmc import divergence_check, mcmc_checks
+from pplkit.checks.survey import finite_moments
+from pplkit.checks.tails import existence_check, without_poles
+from pplkit.density.node import Array
+from pplkit.errors import InputError, NoTrustedFitError
+from pplkit.methods.approximation import watched_moments
+from pplkit.methods.posterior import Draws
+from pplkit.methods.run import Run, Seed, named_method
+from pplkit.results.checks import TOLERANCE, Check
+from pplkit.results.fit import Fit
+from pplkit.results.laws import weighted_moments
+from pplkit.workflow.fit import DEFAULT_BUDGET, run_fit
+
+# Draws in each chain of a sampler that serves as the reference, to keep its own error small.
+_REFERENCE_DRAWS = 8000
+
+
+def check(
+    model: pm.Model | None,
+    idata: Any,
+    *,
+    time_budget: float | None = DEFAULT_BUDGET,
+    random_seed: Seed = None,
+    progressbar: bool = True,
+) -> Fit:
+    """Judge draws from any tool by the same promise as pplkit's own fits.
+
+    Their means and sds are measured against a trusted fit of the model, since draws from a wrong
+    approximation pass every MCMC diagnostic. Draws from several chains get those diagnostics too.
+
+    Parameters
+    ----------
+    model : pm.Model or None
+        None for the model of the enclosing `with` block.
+    idata : xarray.DataTree, path or approximation
+        From `pm.sample` or pymc-extras, a netCDF file, or the result of `pm.fit`.
+    time_budget : float or None
+        Seconds allowed for the reference fit.
+    random_seed, progressbar
+        As for `laplace`.
+
+    Returns
+    -------
+    Fit
+        The given draws with their verdict; its method is "external".
+
+    Raises
+    ------
+    InputError
+        Naming a variable that is missing or has the wrong shape.
+    ImproperPosteriorError
+        If the draws are of a posterior that does not exist.
+    """
+    return named_method(
+        "check", progressbar, lambda: run_check(Run(model, random_seed), idata, time_budget)
+    )
+
+
+def as_tree(idata: Any, seed: int) -> Any:
+    """A DataTree with a posterior group, from any of the forms that draws come in."""
+    if isinstance(idata, Fit):
+        return idata.idata
+    if isinstance(idata, str | os.PathLike):
+        try:
+            with xr.open_datatree(idata, engine="h5netcdf") as stored:
+                idata = stored.load()
+        except (OSError, ValueError) as error:
+            raise InputError(f"{idata} cannot be read as netCDF: {error}") from error
+    elif isinstance(idata, pm.variational.Approximation):
+        idata = idata.sample(4000, random_seed=seed % 2**31)
+    elif isinstance(idata, xr.Dataset):
+        idata = xr.DataTree.from_dict({"posterior": idata})
+    if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
+        raise InputError(
+            f"Expected a DataTree with a posterior group, or a netCDF file; got a {type(idata).__name__}."
+        )
+    return idata
+
+
+def _read(run: Run, posterior: Any) -> Draws:
+    values = []
+    for v in run.density.variables:
+        if v.name not in posterior:
+            raise InputError(
+                f"The posterior has no draws of {v.name}. It has: {', '.join(map(str, posterior.data_vars))}."
+            )
+        array = posterior[v.name]
+        if not {"chain", "draw"} <= set(array.dims):
+            raise InputError(
+                f"The draws of {v.name} need the dimensions chain and draw; they have {array.dims}."
+            )
+        dims = [dim for dim in run.naming.dims.get(v.name, ()) if dim in array.dims]
+        array = array.transpose("chain", "draw", *(dims if len(dims) == len(v.shape) else [...]))
+        if array.shape[2:] != v.shape:
+            raise InputError(
+                f"{v.name} has shape {v.shape} in the model but {array.shape[2:]} in the draws."
+            )
+        for dim in dims:  # the same labels may come in another order
+            labels = list(run.naming.coords.get(dim, ()))
+            if (
+                dim in array.coords
+                and labels
+                and set(labels) == set(array[dim].values.tolist())
+                and len(set(labels)) == len(labels)
+            ):
+                array = array.sel({dim: labels})
+        if not array.size or not np.isfinite(array.values).all():
+            raise InputError(f"The draws of {v.name} are empty, or hold NaN or infinity.")
+        values.append(array.values.reshape(-1, v.size).astype(float))
+    return Draws.of(run.density, values, chains=posterior.sizes["chain"])
+
+
+def run_check(run: Run, idata: Any, budget: float | None = DEFAULT_BUDGET) -> Fit:
+    density, tree = run.density, as_tree(idata, run.seed())
+    draws = _read(run, tree["posterior"].to_dataset())
+    run.clock.lap("compile")
+    moments = without_poles(density, finite_moments(density), lambda: draws.free)
+    columns, values = run.columns(moments), density.watched_values(draws.free)
+    stats = tree["sample_stats"].to_dataset() if "sample_stats" in tree.children else {}
+    checks = []
+    if "diverging" in stats:
+        checks.append(
+            divergence_check(stats["diverging"].values, "raise target_accept, or use pk.fit")
+        )
+    if draws.chains > 1:
+        # The error itself is measured below, so its Monte Carlo estimate is not needed.
+        checks += mcmc_checks(
+            values.reshape(draws.chains, -1, values.shape[1]), columns, "use pk.fit"
+        )[:2]
+    try:
+        reference = _reference(run, budget)
+    except NoTrustedFitError as error:
+        why = f"no trusted fit was found to measure against ({error.attempts[-1].outcome.rstrip('.')})"
+        accuracy = [
+            Check(
+                "mean error",
+                None,
+                np.nan,
+                TOLERANCE,
+                why,
+                "reparameterise the model, or allow more time",
+            )
+        ]
+    else:
+        accuracy = _accuracy(run, values, reference, moments)
+    kept = {name: array.values for name, array in stats.items() if array.dims == ("chain", "draw")}
+    posterior = run.posterior(moments, make_draws=lambda: draws, sample_stats=kept, is_chain=True)
+    return run.finish("external", posterior, [*accuracy, *checks, existence_check()])
+
+
+def _reference(run: Run, budget: float | None) -> Fit:
+    room = int(np.clip(5e6 / run.density.target.dim, 1000, _REFERENCE_DRAWS))
+    own = Run(run.model, run.rng, density=run.density)
+    own.least_draws = room
+    return run_fit(own, budget, precision=3)
+
+
+def _accuracy(run: Run, values: Array, reference: Fit, moments: Array) -> list[Check]:
+    source, density = reference.source, run.density
+    right, found = watched_moments(source), Moments(*weighted_moments(values, None))
+    ess = np.concatenate(
+        [source.effective_size(name, elements) for name, (_, elements) in density.columns.items()]
+    )
+    heavy = np.flatnonzero(moments < 2)
+    if heavy.size:  # with no variance, the quartiles stand in for the mean and the sd
+        quartiles = np.array([[0.25], [0.5], [0.75]])
+        exact = np.hstack(
+            [reference[name].ravel()[e].ppf(quartiles) for name, (_, e) in density.columns.items()]
+        )
+        for target, (low, middle, high) in (
+            (right, exact[:, heavy]),
+            (found, np.quantile(values[:, heavy], quartiles[:, 0], axis=0)),
+        ):
+            target.mean[heavy], target.sd[heavy] = middle, (high - low) / 1.349
+    right = Moments(right.mean, right.sd, right.sd / np.sqrt(ess), right.sd / np.sqrt(ess))
+    return Errors.of(found, right, run.columns(np.full(moments.size, 2))).checks("use pk.fit")

@@ -1,0 +1,447 @@
+"""Run several methods on one model, and measure each against the best reference."""
+
+import html
+import inspect
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+
+from pplkit.checks.survey import finite_moments
+from pplkit.clock import check_time, progress
+from pplkit.density.node import Array
+from pplkit.errors import InputError, NotApplicableError, NoTrustedFitError, PplkitError
+from pplkit.methods.run import Names, Run, Seed
+from pplkit.results.fit import Fit
+from pplkit.workflow.check import run_check
+from pplkit.workflow.methods import METHODS, method_named
+from pplkit.workflow.predict import replicates
+
+if TYPE_CHECKING:
+    from pplkit.report.page import Block
+
+# Distributions are compared at points spread evenly between these quantiles of the reference.
+_KNOTS = np.array([0.001, 0.05, 0.5, 0.95, 0.999])
+_POINTS = 20_000
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """Several methods' answers for one model.
+
+    Attributes
+    ----------
+    table : DataFrame
+        One row for each method and element. `mean_error`, `q05_error`, `q95_error` and `mcse`
+        are in the reference's sds; `distance` is the greatest gap between the two cdfs. A method
+        that does not apply has one row, with its reason as the verdict.
+    fits : dict
+        The fits, by method.
+    refusals : dict
+        The reasons of the methods that do not apply.
+    reference : dict
+        The distribution that each variable was measured against.
+    reference_name : str
+    conclusion : str
+        The result in a sentence.
+    """
+
+    table: pd.DataFrame
+    fits: dict[str, Fit]
+    refusals: dict[str, str]
+    reference: dict[str, Any]
+    reference_name: str
+    log_evidence: float | None = None
+
+    @cached_property
+    def worst(self) -> pd.DataFrame:
+        """For each method, the row of the element that it gets most wrong."""
+        ranked = self.table.assign(error=self.errors).sort_values(
+            "error", ascending=False, kind="stable"
+        )
+        return ranked.drop_duplicates("method").set_index("method").loc[self.table.method.unique()]
+
+    @property
+    def errors(self) -> pd.Series:
+        """For each row, the larger of the mean's error in sds and the sd's relative error."""
+        both = np.fmax(self.table.mean_error.abs(), (self.table.sd_ratio - 1).abs())
+        return both.fillna(self.table.distance)
+
+    @property
+    def conclusion(self) -> str:
+        trusted = [name for name, fit in self.fits.items() if fit.trusted]
+        others = self.worst.loc[[name for name in self.fits if name not in trusted]]
+        if not self.fits:
+            return "None of these methods applies to this model."
+        good = f"{_listed(trusted)} can be trusted" if trusted else "no method can be trusted"
+        if others.empty:
+            return f"Against {self.reference_name}, every method that applies ({_listed(trusted)}) is within 0.1 sd in every mean and 10% in every sd."
+        name = others.error.idxmax()
+        row = others.loc[name]
+        if np.isnan(row.sd_ratio):
+            fault = f"cdf for {row.variable} is off by {row.distance:.2g}"
+        elif abs(row.mean_error) > abs(row.sd_ratio - 1):
+            fault = f"mean of {row.variable} is off by {abs(row.mean_error):.2g} sd"
+        else:
+            fault = f"sd of {row.variable} is {row.sd_ratio:.2g} times the right one"
+        rest = (
+            f"{name} cannot: its"
+            if len(others) == 1
+            else f"{_listed(list(others.index))} cannot, and the worst is {name}, whose"
+        )
+        return (
+            f"Against {self.reference_name}, {good}; {rest} {fault}."
+            if trusted
+            else f"Against {self.reference_name}, {good}: the worst is {name}, whose {fault}."
+        )
+
+    def plot(self, var_names: Sequence[str] | str | None = None) -> Any:
+        """A matplotlib figure of each method's density over the reference; by default of the six worst elements."""
+        from pplkit.report.comparison import densities
+
+        return densities(self, [var_names] if isinstance(var_names, str) else var_names)
+
+    def blocks(self, diagnostics: bool = True) -> "list[Block]":
+        """The sections of the report, for use in a page of one's own."""
+        from pplkit.report.comparison import comparison_blocks
+
+        return comparison_blocks(self, self._replicates(), diagnostics)
+
+    def report(
+        self, path: str | os.PathLike[str], title: str = "How wrong is each method?"
+    ) -> Path:
+        """Write one self-contained HTML file, or Markdown with PNGs if `path` ends in ".md".
+
+        An existing report is replaced only once the new one is whole. Returns the path.
+        """
+        from pplkit.report.page import Page, checked_path
+
+        target = checked_path(path)
+        return Page(title, self.conclusion, self.blocks()).write(target)
+
+    def _replicates(self) -> tuple[str, dict[str, tuple[Array, Array]]]:
+        """The best fit's name, and up to three observed variables with 200 replicates of each."""
+        usable = [
+            name
+            for name in sorted(self.fits, key=lambda n: not self.fits[n].trusted)
+            if name != "laplace_natural"
+        ]
+        if not usable:
+            return "", {}
+        source, rng, found = self.fits[usable[0]].source, np.random.default_rng(0), {}
+        for rv, value in list(source.density.observed.items())[:3]:
+            try:
+                free = source.draws.require_all("A predictive check").free
+                rows = rng.choice(len(free[0]), int(np.clip(1e7 / max(value.size, 1), 20, 200)))
+                found[rv.name] = (
+                    value.ravel(),
+                    replicates(source.density, rv, [v[rows] for v in free], rng),
+                )
+            except PplkitError:  # a likelihood with no sampler has no predictive check
+                continue
+        return usable[0], {name: pair for name, pair in found.items() if pair[0].size}
+
+    def _overview(self) -> pd.DataFrame:
+        return self.worst[["trusted", "variable", "mean_error", "sd_ratio", "distance", "seconds"]]
+
+    def __repr__(self) -> str:
+        table = self._overview().loc[list(self.fits)].to_string(float_format="{:.3f}".format)
+        return "\n".join(
+            [self.conclusion, table, *(f"{name}: {why}" for name, why in self.refusals.items())]
+        )
+
+    def _repr_html_(self) -> str:
+        with pd.option_context("display.max_colwidth", None):
+            table = (
+                self._overview()
+                .assign(verdict=self.worst.verdict)
+                .to_html(float_format="{:.3f}".format, na_rep="")
+            )
+        return f"<p><strong>{html.escape(self.conclusion)}</strong></p>{table}"
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def compare(
+    model: pm.Model | None = None,
+    methods: Sequence[str] | Mapping[str, Any] | str | None = None,
+    reference: Mapping[str, Any] | Fit | str | None = None,
+    *,
+    tails: Mapping[str, float | Sequence[float]] | None = None,
+    random_seed: Seed = None,
+    progressbar: bool = True,
+    draws: int | None = None,
+    var_names: Names = None,
+) -> Comparison:
+    """Fit a model by several methods and measure how wrong each is.
+
+    Parameters
+    ----------
+    model : pm.Model, optional
+        By default, that of the enclosing `with` block.
+    methods : list of str, or dict, optional
+        From "exact", "laplace", "laplace_natural", "advi", "advi_fullrank", "cavi", "gibbs" and
+        "nuts"; by default all. A dict maps labels to such names, to finished fits, or to anything
+        that `check` takes.
+    reference : dict, Fit or str, optional
+        A closed form as frozen SciPy distributions by variable, a fit, or a method. For other
+        variables, and by default, it is `exact`, else NUTS, else whatever `fit` trusts.
+    tails : dict, optional
+        Thresholds by variable, such as ``{"lam": 2}``, whose upper tail probabilities are compared.
+    random_seed, progressbar, draws, var_names
+        As for `laplace`.
+
+    Returns
+    -------
+    Comparison
+
+    Raises
+    ------
+    ImproperPosteriorError, DataError
+        If there is no posterior to compare with.
+    """
+    run = Run(model, random_seed, draws, var_names)
+    wanted = _wanted(methods)
+    thresholds = _thresholds(run, tails or {})
+    given = _given(run, reference)
+    fits: dict[str, Fit] = {}
+    refusals: dict[str, str] = {}
+
+    def solve(method: Any) -> Fit:
+        own = Run(run.model, run.rng, draws, density=run.density)
+        return (
+            method_named(method)(own)
+            if _is_name(method)
+            else method
+            if isinstance(method, Fit)
+            else run_check(own, method)
+        )
+
+    with progress("compare", progressbar):
+        finite_moments(run.density)
+        for label, method in wanted.items():
+            check_time((len(fits) + len(refusals)) / len(wanted))
+            try:
+                fits[label] = solve(method)
+            except (NotApplicableError, NoTrustedFitError) as error:
+                refusals[label] = str(error)
+        names = list(dict.fromkeys([*run.var_names, *thresholds]))
+        titles, best = ["the closed form"] * bool(given), None
+        if not set(names) <= set(given):
+            title, best = _best(reference, wanted, fits, refusals, solve)
+            titles.append(title)
+        laws = {name: given[name] if name in given else best[name] for name in names}  # type: ignore[index]
+        table = _table(run, wanted, fits, refusals, laws, thresholds)
+    exact = best.log_evidence if best and best.method == "exact" else None
+    return Comparison(
+        table, fits, refusals, laws, " and ".join(titles), getattr(reference, "log_evidence", exact)
+    )
+
+
+def _is_name(method: Any) -> bool:
+    return (isinstance(method, str) and not method.endswith(".nc")) or inspect.isfunction(method)
+
+
+def _wanted(methods: Any) -> dict[str, Any]:
+    if methods is None:
+        methods = list(METHODS)
+    if not isinstance(methods, Mapping):
+        listed = [methods] if isinstance(methods, str) else methods
+        methods = {m.method if isinstance(m, Fit) else getattr(m, "__name__", m): m for m in listed}
+    if not methods:
+        raise InputError("methods is empty.")
+    for method in filter(_is_name, methods.values()):
+        method_named(method)
+    return dict(methods)
+
+
+def _require_known(run: Run, what: str, names: Any) -> None:
+    if unknown := [name for name in names if name not in run.density.watch]:
+        raise InputError(
+            f"{what} names {unknown[0]!r}, which is not among the model's variables: {', '.join(run.density.watch)}."
+        )
+
+
+def _thresholds(run: Run, tails: Mapping[str, Any]) -> dict[str, list[float]]:
+    _require_known(run, "tails", tails)
+    try:
+        return {name: [float(x) for x in np.atleast_1d(values)] for name, values in tails.items()}
+    except (TypeError, ValueError) as error:
+        raise InputError(f"tails must map variables to numbers: {error}") from error
+
+
+def _given(run: Run, reference: Any) -> dict[str, Any]:
+    if reference is None or isinstance(reference, Fit):
+        return {}
+    if isinstance(reference, str):
+        method_named(reference)
+        return {}
+    if not isinstance(reference, Mapping):
+        raise InputError(
+            "reference must be a Fit, a method's name, or a dict of SciPy distributions by variable."
+        )
+    _require_known(run, "reference", reference)
+    for name, law in reference.items():
+        if not all(hasattr(law, method) for method in ("mean", "std", "cdf", "ppf")):
+            raise InputError(
+                f"The reference for {name} must be a frozen SciPy distribution; got {law!r}."
+            )
+        if np.shape(law.ppf(0.5)) not in ((), run.naming.shapes[name]):
+            raise InputError(
+                f"{name} has shape {run.naming.shapes[name]}, but its reference has {np.shape(law.ppf(0.5))}."
+            )
+    return dict(reference)
+
+
+def _best(
+    reference: Any,
+    wanted: dict[str, Any],
+    fits: dict[str, Fit],
+    refusals: dict[str, str],
+    solve: Any,
+) -> tuple[str, Fit]:
+    candidates = [reference] if isinstance(reference, Fit | str) else ["exact", "nuts", "fit"]
+    found: list[Fit] = []
+    for method in candidates:
+        label = next((k for k, m in wanted.items() if isinstance(m, str) and m == method), None)
+        try:
+            found += [] if label in refusals else [fits[label] if label in fits else solve(method)]
+        except NotApplicableError:
+            if len(candidates) == 1:
+                raise
+        except NoTrustedFitError as error:
+            found += [error.best] * bool(error.best)
+        if found and found[-1].trusted:
+            method = found[-1].method
+            return {"exact": "the exact posterior", "importance": "importance sampling"}.get(
+                method, method
+            ), found[-1]
+    if not found:
+        raise NotApplicableError(
+            f"No method gave a reference to compare with: {' '.join(refusals.values())}"
+        )
+    return f"{found[0].method} (itself not trusted)", found[0]
+
+
+def _table(
+    run: Run,
+    wanted: dict[str, Any],
+    fits: dict[str, Fit],
+    refusals: dict[str, str],
+    laws: dict[str, Any],
+    thresholds: dict[str, list[float]],
+) -> pd.DataFrame:
+    total = sum(run.naming.size(name) for name in laws)
+    references = {
+        name: _Reference.of(law, run.naming.shapes[name], total) for name, law in laws.items()
+    }
+    frames = []
+    for label in wanted:
+        check_time()
+        if label in refusals:
+            frames.append(
+                pd.DataFrame(
+                    {
+                        "method": label,
+                        "variable": [""],
+                        "trusted": False,
+                        "verdict": f"does not apply: {refusals[label]}",
+                    }
+                )
+            )
+            continue
+        fit = fits[label]
+        for name in filter(fit.__contains__, laws):
+            columns: dict[str, Any] = {
+                "method": label,
+                "variable": run.naming.labels(name),
+                "trusted": fit.trusted,
+                "verdict": fit.verdict,
+            }
+            columns |= references[name].measure(fit, name, thresholds.get(name, []))
+            columns |= {
+                "log_evidence": np.nan if fit.log_evidence is None else fit.log_evidence,
+                "seconds": sum(fit.seconds.values()),
+            }
+            frames.append(pd.DataFrame(columns))
+    table = pd.concat(frames, ignore_index=True)
+    always = [
+        "mean",
+        "sd",
+        "mean_error",
+        "sd_ratio",
+        "q05_error",
+        "q95_error",
+        "distance",
+        "mcse",
+        "log_evidence",
+        "seconds",
+    ]
+    first = ["method", "variable", "trusted", "verdict", *always[:6]]
+    return table.reindex(
+        columns=[*first, *(c for c in table if c not in first + always), *always[6:]]
+    )
+
+
+@dataclass(frozen=True)
+class _Reference:
+    """One variable's reference, evaluated once for all methods."""
+
+    law: Any
+    shape: tuple[int, ...]
+    mean: Array
+    sd: Array
+    knots: Array
+    points: Array
+    cdf: Array
+
+    @classmethod
+    def of(cls, law: Any, shape: tuple[int, ...], total: int) -> "_Reference":
+        column = (-1, *[1] * len(shape))
+        knots = np.broadcast_to(law.ppf(_KNOTS.reshape(column)), (_KNOTS.size, *shape))
+        between = int(np.clip(_POINTS / total / 4, 2, 50))
+        points = np.concatenate(
+            [np.linspace(a, b, between) for a, b in zip(knots, knots[1:], strict=False)]
+        )
+        mean, sd = (np.broadcast_to(moment, shape).ravel() for moment in (law.mean(), law.std()))
+        return cls(law, shape, mean, sd, knots.reshape(_KNOTS.size, -1), points, law.cdf(points))
+
+    def measure(self, fit: Fit, name: str, thresholds: list[float]) -> dict[str, Array]:
+        marginal, has_sd = fit[name], np.isfinite(self.sd)
+        flat = marginal.ravel()
+        # Where there is no sd, the unit is that of a normal with the same 90% interval.
+        unit = np.where(has_sd, self.sd, (self.knots[3] - self.knots[1]) / 3.29)
+        constant = unit <= 1e-9 * np.abs(self.mean)
+        unit = np.where(constant, 1.0, unit)
+        low, high = flat.ppf([[0.05], [0.95]])
+        gaps = np.abs(marginal.cdf(self.points) - self.cdf).reshape(len(self.points), -1)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            out = {
+                "mean": flat.mean(),
+                "sd": flat.std(),
+                "mean_error": np.where(
+                    np.isfinite(self.mean), (flat.mean() - self.mean) / unit, np.nan
+                ),
+                "sd_ratio": np.where(
+                    constant, 1 + flat.std(), np.where(has_sd, flat.std() / unit, np.nan)
+                ),
+                "q05_error": (low - self.knots[1]) / unit,
+                "q95_error": (high - self.knots[3]) / unit,
+                "distance": np.where(constant, 0, gaps.max(axis=0)),
+                "mcse": fit.source.effective_size(name) ** -0.5,
+            }
+        for x in thresholds:
+            right = np.broadcast_to(1 - self.law.cdf(x), self.shape).ravel()
+            out[f"P({name} > {x:g})"], out[f"P({name} > {x:g}) error"] = (
+                flat.sf(x),
+                flat.sf(x) - right,
+            )
+        return out

@@ -1,0 +1,210 @@
+"""Marginal likelihoods from any fit, and Bayes factors."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from arviz_stats.base import array_stats
+from scipy import optimize, special
+
+from pplkit.checks.importance import Component
+from pplkit.density.model import Density
+from pplkit.density.prior import cut_by_transform, improper
+from pplkit.errors import InputError, NotApplicableError
+from pplkit.methods.importance import run_importance
+from pplkit.methods.run import Run, Seed, generator
+from pplkit.results.fit import Evidence, Fit
+from pplkit.structure.reduced import reduced_of
+from pplkit.workflow.fit import run_fit
+
+_MAX_BRIDGE_DRAWS = 20_000
+
+
+@dataclass(frozen=True)
+class BayesFactor:
+    """How many times more probable the data are under the first model than under the second.
+
+    Attributes
+    ----------
+    value, log_value : float
+    error : float
+        The error of `log_value`, which is also the relative error of `value`.
+    evidence : tuple of Evidence
+    """
+
+    log_value: float
+    error: float
+    evidence: tuple[Evidence, Evidence]
+
+    @property
+    def value(self) -> float:
+        with np.errstate(over="ignore"):
+            return float(np.exp(self.log_value))
+
+    def __float__(self) -> float:
+        return self.value
+
+    def __repr__(self) -> str:
+        size = abs(self.log_value)
+        times = f"{np.exp(size):.4g}" if size < 700 else f"10^{size / np.log(10):.0f}"
+        winner = "first" if self.log_value >= 0 else "second"
+        return f"Bayes factor {self.value:.4g} (log {self.log_value:.4f} ± {self.error:.1g}): the data are {times} times as probable under the {winner} model"
+
+
+def evidence(fit: Fit, *, random_seed: Seed = 0) -> Evidence:
+    """The log marginal likelihood of a fit's model, with its error.
+
+    An exact or importance-sampled fit has it already. From MCMC draws it is found by bridge
+    sampling. An approximation's own figure is biased, so it is replaced by importance sampling.
+
+    Parameters
+    ----------
+    fit : Fit
+    random_seed : int or Generator, optional
+
+    Returns
+    -------
+    Evidence
+
+    Raises
+    ------
+    NotApplicableError
+        If no reliable estimate can be had from this fit.
+
+    References
+    ----------
+    Meng and Wong (1996). Simulating ratios of normalizing constants via a simple identity.
+    Frühwirth-Schnatter (2004). Estimating marginal likelihoods for mixture and Markov switching
+    models using bridge sampling techniques.
+    """
+    if not isinstance(fit, Fit):
+        raise InputError(
+            f"Expected a Fit; got a {type(fit).__name__}. Call pk.fit on the model first."
+        )
+    source = fit.source
+    if fit.method in ("laplace", "advi", "cavi"):
+        fit = run_importance(Run(source.model, random_seed, density=source.density), precision=2)
+    if not fit.trusted:
+        raise NotApplicableError(
+            f"The evidence needs a trusted fit, and this {fit.method} fit is {fit.verdict}."
+        )
+    return fit.evidence or _bridge(fit, generator(random_seed))
+
+
+def _bridge(fit: Fit, rng: np.random.Generator) -> Evidence:
+    """Between the posterior and a Student t that is fitted to the first half of each chain."""
+    density, draws = fit.source.density, fit.source.draws.require_all("Bridge sampling")
+    reduced = reduced_of(density)
+    target = reduced.target
+    if not reduced.is_marginal:
+        names = ", ".join(v.name for v in density.discrete)
+        raise NotApplicableError(
+            f"Bridge sampling needs to sum out {names}, whose elements depend on each other."
+        )
+    if not target.dim:
+        return Evidence(float(target.logp(np.empty((1, 0)))[0]), 0.0, "closed form")
+    points = density.free(draws.free)[:, reduced.kept].reshape(draws.chains, -1, target.dim)
+    points = points[:, :: max(1, len(draws) // _MAX_BRIDGE_DRAWS)]
+    first, second = (half.reshape(-1, target.dim) for half in np.array_split(points, 2, axis=1))
+    sd, shrink = first.std(axis=0), target.dim / (target.dim + len(first))
+    correlation = np.atleast_2d(np.corrcoef(first.T)) * (1 - shrink) + shrink * np.eye(target.dim)
+    proposal = Component(first.mean(axis=0), sd[:, None] * np.linalg.cholesky(correlation), 1.0)
+    proposed = proposal.draw(rng.standard_normal(second.shape), rng)
+    ours, theirs = (target.logp(x) - proposal.logpdf(x) for x in (second, proposed))
+
+    def sides(log_evidence: float) -> tuple[np.ndarray, np.ndarray]:
+        return special.expit(log_evidence - ours), special.expit(theirs - log_evidence)
+
+    centre = float(np.median(ours))
+    value = optimize.brentq(
+        lambda z: np.subtract(*map(np.mean, sides(z))), centre - 1000, centre + 1000, xtol=1e-10
+    )
+    from_chains, from_proposal = sides(value)
+    ess = array_stats.ess(from_chains.reshape(draws.chains, -1), method="mean")
+    error = np.sqrt(
+        from_chains.var() / ess / from_chains.mean() ** 2
+        + from_proposal.var() / len(theirs) / from_proposal.mean() ** 2
+    )
+    if not error < 0.3:
+        raise NotApplicableError(
+            "The posterior is too far from normal for bridge sampling. Take more draws, or reparameterise."
+        )
+    return Evidence(float(value), float(error), "bridge sampling")
+
+
+def bayes_factor(a: Fit, b: Fit, *, random_seed: Seed = 0) -> BayesFactor:
+    """The Bayes factor for the model of `a` against that of `b`.
+
+    Parameters
+    ----------
+    a, b : Fit
+        Fits, by any methods, of two models with proper priors to the same data.
+    random_seed : int or Generator, optional
+
+    Returns
+    -------
+    BayesFactor
+
+    Raises
+    ------
+    InputError
+        If a prior is improper or of unknown mass, or the data differ.
+
+    References
+    ----------
+    Kass and Raftery (1995). Bayes factors.
+    """
+    rng = generator(random_seed)
+    for fit in (a, b):
+        if not isinstance(fit, Fit):
+            raise InputError(
+                f"Expected a Fit; got a {type(fit).__name__}. Call pk.fit on each model first."
+            )
+        _require_proper(fit.source.density)
+    _require_same_data(a.source.density, b.source.density)
+    first, second = (_normalised(fit, rng) for fit in (a, b))
+    return BayesFactor(
+        first.value - second.value, float(np.hypot(first.error, second.error)), (first, second)
+    )
+
+
+def _require_proper(density: Density) -> None:
+    if flat := improper(density):
+        raise InputError(
+            f"{flat[0].name} has an improper prior, which makes the evidence arbitrary. Give it a proper one."
+        )
+    if potentials := [term.name for term in density.terms if term.rv is None]:
+        raise InputError(
+            f"The Potential {potentials[0]} may make the prior improper or unnormalised, and the "
+            "evidence arbitrary. State it as a distribution, such as pm.Truncated or pm.CustomDist."
+        )
+
+
+def _require_same_data(a: Density, b: Density) -> None:
+    """Names and order do not matter, but a probability cannot be compared with a density."""
+
+    def seen(density: Density, kind: bool) -> np.ndarray:
+        found = (
+            np.ravel(np.atleast_1d(value)[: density.seen.get(rv)])
+            for rv, value in density.observed.items()
+            if rv.dtype.startswith("float") == kind
+        )
+        return np.sort(np.concatenate([np.empty(0), *found]))
+
+    if not all(np.array_equal(seen(a, kind), seen(b, kind)) for kind in (True, False)):
+        names = [", ".join(rv.name for rv in density.observed) or "nothing" for density in (a, b)]
+        raise InputError(
+            f"The fits are to different data ({names[0]} and {names[1]}), or one treats them as "
+            "discrete and the other as continuous. A Bayes factor needs the same observations."
+        )
+
+
+def _normalised(fit: Fit, rng: np.random.Generator) -> Evidence:
+    """The evidence, divided by the prior's own mass where a transform such as ordering cuts it."""
+    found, density = evidence(fit, random_seed=rng), fit.source.density
+    if not cut_by_transform(density):
+        return found
+    prior = Density(density.graphs, density.data, dict.fromkeys(density.observed, 0))
+    mass = evidence(run_fit(Run(fit.source.model, rng, density=prior)), random_seed=rng)
+    return Evidence(
+        found.value - mass.value, float(np.hypot(found.error, mass.error)), found.method
+    )

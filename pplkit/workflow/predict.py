@@ -1,0 +1,313 @@
+"""Predictive distributions, and the groups of `idata` that ArviZ's model checks need."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from pytensor.graph.traversal import ancestors
+
+from pplkit.density.model import Density
+from pplkit.density.node import Array
+from pplkit.density.prior import improper, prior_draws
+from pplkit.density.simulate import parameters, simulate, whole
+from pplkit.density.variable import family_of
+from pplkit.errors import DataError, InputError, NotApplicableError, TooLargeError
+from pplkit.methods.exact import run_exact
+from pplkit.methods.posterior import Draws
+from pplkit.methods.run import MAX_STORED, Run, Seed, generator
+from pplkit.results.checks import Check
+from pplkit.results.fit import Fit
+from pplkit.results.laws import Law, Sampled
+from pplkit.results.marginal import Marginal
+from pplkit.structure.factors import named_parameters
+from pplkit.structure.predictive import FAMILIES, compound
+from pplkit.workflow.fit import run_fit
+
+# Predictive draws are repeated over the posterior's until there are about this many, room allowing.
+_PREDICTIVE_DRAWS, _ROOM = 16_000, 4_000_000
+
+
+def predictive(
+    fit: Fit,
+    name: str | None = None,
+    data: Mapping[str, Any] | None = None,
+    *,
+    random_seed: Seed = 0,
+) -> Marginal:
+    """The posterior predictive distribution of an observed variable.
+
+    It is analytic for an exact fit of a conjugate model: negative binomial, beta-binomial, normal,
+    Student t or Lomax, or a mixture of them. Otherwise it is known through draws.
+
+    Parameters
+    ----------
+    fit : Fit
+    name : str, optional
+        The observed variable; it may be left out if there is only one.
+    data : dict, optional
+        New values for `pm.Data`, by name, of any length. The model's own are not touched.
+    random_seed : int or Generator, optional
+
+    Returns
+    -------
+    Marginal
+        With one element for each observation, or for each new row.
+
+    References
+    ----------
+    Gelman et al. (2013). Bayesian Data Analysis, section 1.3.
+    """
+    source = _source(fit)
+    density = source.density
+    rv = _observed(density, name)
+    new, shape = _new_data(source, rv, data or {})
+    size = int(np.prod(shape, dtype=int))
+    try:
+        law = _analytic(source, rv, new, shape) or _from_draws(
+            source, rv, new, shape, generator(random_seed)
+        )
+    except (ValueError, IndexError) as error:
+        if isinstance(error, InputError):
+            raise
+        raise InputError(
+            f"{rv.name} cannot be predicted from these data and draws: {error}"
+        ) from error
+    return Marginal(rv.name, law, np.arange(size).reshape(shape))
+
+
+def prior_predictive(
+    model: pm.Model | None = None,
+    name: str | None = None,
+    data: Mapping[str, Any] | None = None,
+    *,
+    random_seed: Seed = 0,
+) -> Marginal:
+    """The distribution of an observed variable before any data are seen.
+
+    Parameters
+    ----------
+    model : pm.Model, optional
+        By default, that of the enclosing `with` block. Its priors must be proper.
+    name, data, random_seed
+        As for `predictive`.
+
+    Returns
+    -------
+    Marginal
+    """
+    return predictive(prior_fit(Run(model, random_seed)), name, data, random_seed=random_seed)
+
+
+def prior_fit(run: Run) -> Fit:
+    """The prior of a run's model: in closed form if it can be, else from forward draws."""
+    full = run.density
+    if flat := improper(full):
+        raise NotApplicableError(
+            f"{flat[0].name} has an improper prior, so there is no prior distribution to show."
+        )
+    density = Density(full.graphs, full.data, dict.fromkeys(full.observed, 0))
+    run = Run(run.model, run.rng, run.draws, density=density)
+    try:
+        if (found := run_exact(run)).trusted:
+            return found
+    except NotApplicableError:
+        pass
+    try:
+        draws = Draws.of(density, prior_draws(density, run.count(), run.rng))
+    except NotApplicableError:
+        return run_fit(run)
+    direct = Check(
+        "independent draws",
+        len(draws) >= 1000,
+        len(draws),
+        1000,
+        "drawn directly from the prior",
+        "take more draws",
+    )
+    return run.finish("forward sampling", run.posterior(make_draws=lambda: draws), [direct])
+
+
+def extend(
+    fit: Fit,
+    *,
+    log_likelihood: bool = True,
+    posterior_predictive: bool = True,
+    random_seed: Seed = 0,
+) -> Fit:
+    """The same fit, with the groups in `idata` that `az.loo`, `az.compare` and predictive plots need.
+
+    Parameters
+    ----------
+    fit : Fit
+    log_likelihood : bool
+        Add the log likelihood of each observation at each draw.
+    posterior_predictive : bool
+        Add a replicate of the data for each draw.
+    random_seed : int or Generator, optional
+
+    Returns
+    -------
+    Fit
+    """
+    source, rng = _source(fit), generator(random_seed)
+    density, draws = source.density, source.draws.require_all("extend")
+    if not density.observed:
+        raise InputError("The model has no observed variable.")
+    _require_room(len(draws), sum(value.size for value in density.observed.values()))
+    lead, groups = (draws.chains, len(draws) // draws.chains), dict(source.groups)
+    if log_likelihood:
+        terms = [term for term in density.terms if term.rv in density.observed]
+        found = density.program([(term.rows.node, term.rows.size) for term in terms])(*draws.free)
+        groups["log_likelihood"] = {
+            t.name: x.reshape(lead + t.rows.shape) for t, x in zip(terms, found, strict=True)
+        }
+    if posterior_predictive:
+        groups["posterior_predictive"] = {
+            rv.name: replicates(density, rv, draws.free, rng)
+            .reshape(lead + value.shape)
+            .astype(rv.dtype)
+            for rv, value in density.observed.items()
+        }
+    return dataclasses.replace(fit, source=dataclasses.replace(source, groups=groups))
+
+
+def replicates(density: Density, rv: Any, values: list[Array], rng: np.random.Generator) -> Array:
+    """New data of the observed shape, one row for each row of `values`."""
+    try:
+        return simulate(density, rv, density.observed[rv].shape, values, rng)
+    except ValueError as error:
+        raise NotApplicableError(
+            f"{rv.name} cannot be simulated at some draws, which lie outside the model's support "
+            f"({error}). Use a fit on the unconstrained scale."
+        ) from error
+
+
+def _source(fit: Fit) -> Any:
+    if not isinstance(fit, Fit):
+        raise InputError(
+            f"Expected a Fit; got a {type(fit).__name__}. pk.check makes one from other tools' draws."
+        )
+    return fit.source
+
+
+def _require_room(rows: int, size: int) -> None:
+    if rows * size > MAX_STORED:
+        raise TooLargeError(
+            f"{rows:,} draws of {size:,} observations are past the limit of {MAX_STORED:,} stored numbers. Use fewer draws or rows."
+        )
+
+
+def _observed(density: Density, name: str | None) -> Any:
+    known = {rv.name: rv for rv in density.observed}
+    if name is None and len(known) == 1:
+        return next(iter(known.values()))
+    if name not in known:
+        raise InputError(
+            f"{name!r} is not an observed variable. Choose from: {', '.join(known) or 'none'}."
+        )
+    return known[name]
+
+
+def _new_data(
+    source: Any, rv: Any, data: Mapping[str, Any]
+) -> tuple[dict[Any, Array], tuple[int, ...]]:
+    """The data by variable, and the observed variable's shape once their new lengths carry over."""
+    density = source.density
+    known = {v.name: v for v in density.graphs.data if v in density.data}
+    parents = set(
+        ancestors(
+            whole(rv).owner.op.dist_params(whole(rv).owner)
+            if hasattr(whole(rv).owner.op, "dist_params")
+            else [rv],
+            blockers=density.graphs.free,
+        )
+    )
+    new: dict[Any, Array] = {}
+    old_shape = density.observed[rv].shape
+    shape, set_by = list(old_shape), {}
+    for name, given in data.items():
+        if name not in known:
+            raise InputError(
+                f"{name!r} is not a pm.Data of the model. Choose from: {', '.join(known) or 'none'}."
+            )
+        variable, old = known[name], density.data[known[name]]
+        new[variable] = value = _like(name, given, old)
+        for dim, before, after in zip(
+            [*source.naming.dims.get(name, ()), *[None] * old.ndim],
+            old.shape,
+            value.shape,
+            strict=False,
+        ):
+            if dim is not None and (length := source.model.dim_lengths[dim]) in density.data:
+                new[length] = np.asarray(after)
+            if before != after and before in old_shape:
+                axis = old_shape.index(before)
+                if set_by.setdefault(axis, (name, after))[1] != after:
+                    raise InputError(
+                        f"{name} has {after} rows but {set_by[axis][0]} has {set_by[axis][1]}."
+                    )
+                shape[axis] = after
+    for axis, (name, _) in set_by.items():
+        stale = [
+            k
+            for k, v in known.items()
+            if v in parents and v not in new and density.data[v].shape[:1] == (old_shape[axis],)
+        ]
+        if stale and old_shape[axis] > 1 and _is_used(density, rv, known[stale[0]]):
+            raise InputError(f"{name} has a new length, so {', '.join(stale)} must be given too.")
+    return new, tuple(shape)
+
+
+def _is_used(density: Density, rv: Any, variable: Any) -> bool:
+    """The observed values themselves may set a shape, but do not enter a prediction."""
+    return variable not in set(ancestors([density.graphs.observed[rv]]))
+
+
+def _like(name: str, given: Any, old: Array) -> Array:
+    try:
+        value = np.asarray(given, dtype=float)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"The new {name} is not numeric: {error}") from error
+    value = (
+        value.reshape(1, *value.shape)
+        if value.ndim == old.ndim - 1 and value.shape == old.shape[1:]
+        else value
+    )
+    if value.ndim != old.ndim or not value.size:
+        raise DataError(f"The new {name} has shape {value.shape}, but the model's has {old.shape}.")
+    if not np.isfinite(value).all():
+        raise DataError(f"The new {name} holds NaN or infinity.")
+    if old.dtype.kind != "f" and (value.astype(old.dtype) != value).any():
+        raise DataError(f"{name} holds values of type {old.dtype}, and the new ones are not.")
+    return value.astype(old.dtype)
+
+
+def _analytic(source: Any, rv: Any, new: dict[Any, Array], shape: tuple[int, ...]) -> Law | None:
+    solution, family = source.solution, family_of(whole(rv))
+    if solution is None or family not in FAMILIES:
+        return None
+    size = int(np.prod(shape, dtype=int))
+    given = named_parameters(family, parameters(source.density, whole(rv), new), shape)
+    found = compound(solution.collapsed, family, given, size)
+    if found is None:
+        return None
+    if found.build is None:
+        return solution.normal_law(*found.nodes, size)
+    return solution.mixture([(node, size) for node in found.nodes], found.build)
+
+
+def _from_draws(
+    source: Any, rv: Any, new: dict[Any, Array], shape: tuple[int, ...], rng: np.random.Generator
+) -> Law:
+    draws, size = source.draws.require_all("Prediction"), int(np.prod(shape, dtype=int))
+    _require_room(len(draws), size)
+    quick = family_of(whole(rv)) in FAMILIES
+    repeats = max(1, min(_PREDICTIVE_DRAWS, _ROOM // size) // len(draws)) if quick else 1
+    found = simulate(
+        source.density, rv, shape, [np.tile(v, (repeats, 1)) for v in draws.free], rng, new
+    )
+    return Sampled(
+        lambda i: found[:, i], size, len(found), discrete=not rv.dtype.startswith("float")
+    )

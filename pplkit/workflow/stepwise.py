@@ -1,0 +1,156 @@
+"""Learning step by step: the fit after each observation or batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pymc as pm
+
+from pplkit.clock import check_time, progress
+from pplkit.density.model import Density
+from pplkit.errors import ImproperPosteriorError, InputError, NotApplicableError
+from pplkit.methods.run import Run, Seed, generator, whole_number
+from pplkit.results.fit import Fit
+from pplkit.results.marginal import Marginal
+from pplkit.workflow.methods import method_named
+from pplkit.workflow.predict import predictive, prior_fit
+
+MAX_STEPS = 200
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Fits to more and more of the data.
+
+    Attributes
+    ----------
+    fits : dict
+        By the number of observations seen; 0 is the prior.
+    skipped : dict
+        Why a step has no fit: with an improper prior the first few have no posterior.
+    observed : str
+        The variable that was revealed.
+    """
+
+    fits: dict[int, Fit]
+    skipped: dict[int, str]
+    observed: str
+
+    def predictive(self, seen: int) -> Marginal:
+        """Of the next observation after `seen`; at the end, of a replicate of the last."""
+        found = predictive(self.fits[seen], self.observed)
+        return found[min(seen, found.shape[0] - 1)] if found.shape else found
+
+    def plot(self, var_names: Sequence[str] | str | None = None) -> Any:
+        """One matplotlib figure: each step's posterior, and its predictive.
+
+        By default it shows the first three elements of the model's variables.
+        """
+        from pplkit.report.figures import steps_figure
+
+        last = self.fits[max(self.fits)]
+        names = [var_names] if isinstance(var_names, str) else var_names or last.var_names
+        elements = [(name, i) for name in names for i in range(last[name].ravel().shape[0])]
+        panels = {
+            last.naming.label(name, i): {
+                seen: fit[name].ravel()[i] for seen, fit in self.fits.items()
+            }
+            for name, i in elements[: 8 if var_names else 3]
+        }
+        panels[f"next {self.observed}"] = {
+            seen: self.predictive(seen).ravel()[0] for seen in self.fits
+        }
+        return steps_figure(panels)
+
+
+def stepwise(
+    model: pm.Model | Sequence[pm.Model] | None = None,
+    name: str | None = None,
+    *,
+    batch: int | Sequence[int] = 1,
+    method: str = "fit",
+    random_seed: Seed = None,
+    progressbar: bool = True,
+) -> Steps:
+    """Fit the prior, and then the posterior after each observation or batch.
+
+    Parameters
+    ----------
+    model : pm.Model or list of them, optional
+        One model's observations are revealed along their first axis. Where they have a joint
+        density, as a time series does, pass a model for each step instead.
+    name : str, optional
+        The observed variable to reveal. By default all are revealed together.
+    batch : int or list of int
+        The observations in each step, or the totals at which to stop.
+    method : str
+        As in `compare`, or "fit".
+    random_seed, progressbar
+        As for `laplace`.
+
+    Returns
+    -------
+    Steps
+    """
+    solve, rng = method_named(method), generator(random_seed)
+    several = isinstance(model, Sequence)
+    runs = [Run(m, rng) for m in (model if isinstance(model, Sequence) else [model])]
+    known = {rv.name: rv for rv in runs[0].density.observed} if runs else {}
+    if not known or name not in (None, *known):
+        raise InputError(
+            f"{name!r} is not an observed variable. Choose from: {', '.join(known) or 'none'}."
+        )
+    shown = name or next(iter(known))
+    if several:
+        steps = {len(np.atleast_1d(r.density.observed[r.model[shown]])): r for r in runs}
+    else:
+        steps = _revealed(runs[0], [known[name]] if name else list(known.values()), batch)
+    fits, skipped = {}, {}
+    with progress("stepwise", progressbar):
+        for i, (seen, run) in enumerate(({0: runs[0]} | steps).items()):
+            check_time(i / (len(steps) + 1))
+            try:
+                fits[seen] = (
+                    solve(Run(run.model, rng, density=run.density))
+                    if seen in steps
+                    else prior_fit(run)
+                )
+            except (ImproperPosteriorError, NotApplicableError) as error:
+                if seen == max(steps):
+                    raise
+                skipped[seen] = str(error)
+    return Steps(fits, skipped, shown)
+
+
+def _revealed(run: Run, rvs: list[Any], batch: int | Sequence[int]) -> dict[int, Run]:
+    density = run.density
+    lengths = {}
+    for term in density.terms:
+        if term.rv in rvs:
+            shape = density.observed[term.rv].shape
+            if shape and not term.rows.shape:
+                raise InputError(
+                    f"The observations of {term.name} have one joint density. Pass a list of models, one for each step."
+                )
+            lengths[term.rv] = shape[0] if shape else 1
+    most = max(lengths.values())
+    if isinstance(batch, Sequence | np.ndarray):
+        totals = sorted({min(whole_number("batch", total, 1), most) for total in batch})
+    else:
+        size = whole_number("batch", batch, 1)
+        totals = [*range(size, most, size), most]
+    if not 0 < len(totals) <= MAX_STEPS:
+        raise InputError(
+            f"There must be 1 to {MAX_STEPS} steps; got {len(totals):,}. Use a larger batch."
+        )
+    totals = [0] * (
+        len(rvs) < len(density.observed)
+    ) + totals  # the other data are seen from the start
+    partial = {
+        total: {rv: total for rv, length in lengths.items() if total < length} for total in totals
+    }
+    return {
+        total: Run(run.model, run.rng, density=Density(density.graphs, density.data, seen))
+        for total, seen in partial.items()
+    }
