@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
+from pplkit.density.branches import branch_tops
 from pplkit.density.climb import climb
 from pplkit.density.concavity import is_concave
 from pplkit.density.model import Density
@@ -82,7 +83,7 @@ def _search(density: Density, target: Target) -> Modes:
 def _starts(
     density: Density, target: Target, base: Peak, count: int, rng: np.random.Generator
 ) -> Array:
-    """Prior draws, wide draws about the best mode, and that mode's mirror images."""
+    """Prior draws, wide draws about the best mode, its mirror images, and other likely places."""
     many = count * int(np.clip(4e6 / (count * (target.work + 30 * target.dim)), 1, 64))
     whole = density.target
     prior = prior_points(density, many, rng)
@@ -98,7 +99,24 @@ def _starts(
     far = np.flatnonzero(np.isfinite(values) & (base.distance(pool) > 25 + 2 * target.dim))
     highest = far[np.argsort(-values[far])[: count // 3]]
     anywhere = rng.permutation(np.flatnonzero(np.isfinite(values)))[: count - highest.size]
-    return np.vstack([pool[highest], pool[anywhere], _mirrors(target, base.point, count, rng)])
+    tops = branch_tops(target, base, count, rng)
+    tops = tops[np.isfinite(target.logp(tops)) & (base.distance(tops) > 4)] if len(tops) else tops
+    bumps = _bumps(target, base, many, rng)[: count // 2]
+    return np.vstack(
+        [pool[highest], pool[anywhere], _mirrors(target, base.point, count, rng), tops, bumps]
+    )
+
+
+def _bumps(target: Target, base: Peak, budget: int, rng: np.random.Generator) -> Array:
+    """Where the density rises again along the diagonal and the axes, highest first."""
+    axes = rng.permutation(target.dim)[: budget // 100]
+    lines = np.vstack([np.ones((1, target.dim)), axes[:, None] == np.arange(target.dim)])
+    steps = np.geomspace(2, 3000, int(np.clip(budget / len(lines), 10, 200)))[:, None, None]
+    offsets = steps * np.vstack([lines, -lines]) * base.sd
+    points = base.point + np.where(target.transformed, np.clip(offsets, -10, 10), offsets)
+    values = target.logp(points.reshape(-1, target.dim)).reshape(points.shape[:2])
+    rises = (values[1:-1] > values[:-2] + 1e-6) & (values[1:-1] >= values[2:])
+    return points[1:-1][rises][np.argsort(-values[1:-1][rises])]
 
 
 def _mirrors(target: Target, point: Array, count: int, rng: np.random.Generator) -> Array:

@@ -34,6 +34,15 @@ def _peaks(density: Density, least: float) -> list[Peak]:
     return modes_of(density, target).weighty(least) or [typical(target)]
 
 
+def has_wall(density: Density) -> bool:
+    """Whether the density drops to zero right beside its peak, where NUTS would diverge."""
+    target, peak = reduced_of(density).target, _peaks(density, 0)[0]
+    z = np.random.default_rng(0).standard_normal((16, target.dim))
+    offsets = stretch(peak.root, z)
+    offsets = np.where(target.transformed, np.clip(offsets, -2, 2), offsets)
+    return bool(np.isinf(target.logp(peak.point + offsets)).any())
+
+
 def anchor(density: Density) -> Peak:
     """A point in the bulk of a continuous posterior, with the curvature there."""
     reduced, target, peak = reduced_of(density), density.target, _peaks(density, 0)[0]

@@ -29,6 +29,8 @@ _MAX_WORK = 1e9
 # Lattice coordinates t are even within this many sds, and stretch exponentially beyond.
 _EVEN = 4.0
 _FURTHEST = 400.0
+# Unequal, so that no row of points lies along a diagonal wall, where halving would hide the error.
+_STEPS = np.array([1, 0.9423, 0.8917])
 # The error is estimated on at most this many elements of each quantity.
 _FOLLOWED = 3
 
@@ -177,7 +179,7 @@ class Lattice:
         low, high, step = (
             np.full(d, -6.0),
             np.full(d, 6.0),
-            np.full(d, 1.0 if d == 3 or patches > 50 else 0.5),
+            _STEPS[:d] * (1.0 if d == 3 or patches > 50 else 0.5),
         )
 
         def affordable(low: Array, high: Array, step: Array) -> bool:
@@ -195,7 +197,12 @@ class Lattice:
                 return
             slabs, gaps = zip(*(self._along(axis) for axis in range(d)), strict=True)
             edges = np.array([[slab[:2].sum(), slab[-2:].sum()] for slab in slabs]) / step[:, None]
-            self.error = self.patches.missed + sum(gaps) + float(edges.sum())
+            thinned = self._tests[(..., *[slice(None, None, 2)] * d)].reshape(len(self._tests), -1)
+            joint = np.abs(
+                2**d * thinned.sum(axis=1) - self._tests.reshape(len(thinned), -1).sum(axis=1)
+            ).max()
+            gaps = np.array(gaps) + max(0, joint - sum(gaps)) / d  # what no single axis shows
+            self.error = self.patches.missed + float(gaps.sum() + edges.sum())
             new_low, new_high, new_step = low.copy(), high.copy(), step.copy()
             for axis, slab in enumerate(slabs):
                 used = self.axes[axis][slab > _EDGE[d] * step[axis] / 30]

@@ -1,6 +1,7 @@
 """The No-U-Turn sampler, run by nutpie on our log density."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -206,7 +207,7 @@ def _wait(job: Any, tick: Callable[[], None]) -> Any:
             except TimeoutError:
                 tick()
     except BaseException as error:
-        if not job.is_finished:
+        with suppress(ValueError):  # it may have stopped already
             job.cancel()
         # A panic in nutpie's Rust code is not an Exception.
         if isinstance(error, RuntimeError) or type(error).__name__ == "PanicException":

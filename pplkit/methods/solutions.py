@@ -211,6 +211,9 @@ class Quadrature(Solution):
         return Draws.of(self.density, self.collapsed.complete(self.lattice.draw(count, rng), rng))
 
     def sample(self, count: int, rng: np.random.Generator) -> Draws:
+        if self.target.dim == self.lattice.dim == 1:  # quantiles are as even as draws can be
+            points = self.lattice.curve(0).ppf(rng.permutation(count) / count + 0.5 / count)
+            return Draws.of(self.density, self.collapsed.complete(points[:, None], Stratified(rng)))
         points, ratios = self.lattice.near(count, rng)
         points, ratios = points[np.isfinite(ratios)], ratios[np.isfinite(ratios)]
         return Draws.of(

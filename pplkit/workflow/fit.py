@@ -7,6 +7,7 @@ from time import perf_counter
 import numpy as np
 import pymc as pm
 
+from pplkit.checks.survey import has_wall
 from pplkit.clock import progress, time_budget
 from pplkit.errors import InputError, NotApplicableError, NoTrustedFitError, TimeBudgetError
 from pplkit.methods.exact import run_exact
@@ -35,7 +36,7 @@ def fit(
 
     The routes are, in order: closed form or quadrature; Laplace's approximation at every mode,
     corrected by importance sampling; Gibbs sampling; and NUTS, retried with smaller steps.
-    Gibbs comes after NUTS if most of the model is continuous and not conjugate.
+    Gibbs comes after NUTS if the density is smooth and most of it is not conjugate.
 
     Parameters
     ----------
@@ -100,7 +101,9 @@ def _routes(run: Run, untrusted: list[Fit], precision: float) -> Iterator[Route]
     yield "importance", lambda: run_importance(run, precision)
     # Slice steps, one coordinate at a time, suit a few scales but not a model's main body.
     sliced = sum(v.free.size for v in structure_of(density).reasons if not v.discrete)
-    gibbs_first = bool(density.discrete) or sliced <= max(1, density.target.dim / 3)
+    gibbs_first = (
+        bool(density.discrete) or sliced <= max(1, density.target.dim / 3) or has_wall(density)
+    )
     if gibbs_first:
         yield "gibbs", lambda: run_gibbs(run)
     if not density.discrete:
