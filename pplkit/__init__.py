@@ -1,5 +1,6 @@
 """The posterior of any PyMC model, exact where possible, and how wrong each approximation is."""
 
+from pplkit import testing
 from pplkit.errors import (
     BoundaryModeError,
     DataError,
@@ -81,4 +82,5 @@ __all__ = [
     "predictive",
     "prior_predictive",
     "stepwise",
+    "testing",
 ]

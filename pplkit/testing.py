@@ -166,7 +166,7 @@ def _compared(name: str, actual: _Side, expected: _Side, tolerance: float) -> pd
         raise AssertionError(f"{name} has shape {shape}, but {other} was expected.")
 
     def flat(value: Any) -> Array:
-        return np.broadcast_to(value, shape).ravel().astype(float)
+        return np.broadcast_to(np.ravel(value), int(np.prod(shape))).astype(float)
 
     labels = [name + (str(list(index)) if shape else "") for index in np.ndindex(shape)]
     mean, sd = flat(expected.law.mean()), flat(expected.law.std())

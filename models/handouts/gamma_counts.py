@@ -67,7 +67,7 @@ def page() -> Page:
 
                 For θ ~ Gamma(a, b), integrating θ out of the Poisson gives
 
-                    Pr(x) = Γ(a + x) / (Γ(a) x!) · (b / (b + 1))^a · (1 / (b + 1))^x,
+                Pr(x) = Γ(a + x) / (Γ(a) x!) · (b / (b + 1))^a · (1 / (b + 1))^x,
 
                 a negative binomial. The prior's (a, b) give the prior predictive, and the
                 posterior's give the posterior predictive. The evidence is the product of the

@@ -21,12 +21,11 @@ def printed_values() -> dict[str, float]:
     precision = 2 * 2.63
     mode = np.floor(100 * positive_root(precision, 100 - 2 * precision, 165)) / 100
     peak = poisson_lognormal_exact().peaks["unconstrained"]
+    rounded = poisson_lognormal_exact(upper=2 * np.exp(0.03**0.5 * stats.norm.isf(0.01)))
     return {
         "mode": mode,
         "tail": stats.norm.sf(2, mode, 63.78**-0.5),
-        "J of log": poisson_lognormal_exact(upper=2 * np.exp(0.03**0.5 * stats.norm.isf(0.01)))
-        .peaks["unconstrained"]
-        .information,
+        "J of log": 100 * np.exp(round(rounded.peaks["unconstrained"].mode, 4)) + 1 / 0.03,
         "tail of log": stats.norm.sf(np.log(2), peak.mode, peak.information**-0.5) / 2,
     }
 
@@ -120,7 +119,7 @@ def page() -> Page:
                         "(b) J",
                         "203.71",
                         f"{j_b:.2f}",
-                        f"ψ² was rounded to 0.03, which gives {slips['J of log']:.2f}",
+                        f"ψ² was rounded to 0.03, which with the mode to four decimals gives {slips['J of log']:.2f}",
                     ),
                     (
                         "(b) Pr(λ > 2)",

@@ -222,7 +222,7 @@ def importance_sample(
 
 
 def _cost(target: Target, proposal: Sequence[Component]) -> float:
-    return target.work + len(proposal) * target.dim * (10 + target.dim / 4)
+    return 10 + target.work + len(proposal) * target.dim * (10 + target.dim / 4)
 
 
 def extended(

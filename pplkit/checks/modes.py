@@ -168,7 +168,7 @@ def add_peaks(target: Target, peaks: list[Peak], starts: Array, base: Peak) -> b
         peak = find_peak(target, ends[i])
         if escaped(target, peak).any():
             funnel, wasted = True, wasted + 1
-        elif peak.ending in ("mode", "kink", "boundary") and not any(
+        elif peak.ending in ("mode", "kink", "wall") and not any(
             _same(target, peak, p) for p in peaks
         ):
             peaks.append(peak)
@@ -196,11 +196,11 @@ def modes_check(target: Target, modes: Modes, points: Array, remedy: str) -> Che
         )
     if len(modes.peaks) < 2:
         how = (
-            "the log density is concave"
-            if modes.starts == 1
-            else f"none from {modes.starts} starts"
+            f"climbs from {modes.starts} starts found no other mode"
+            if modes.starts > 1
+            else "the log density is concave, so there is no other mode"
         )
-        return Check(name, True, 0, _INFLUENCE, f"no other mode: {how}", remedy)
+        return Check(name, True, 0, _INFLUENCE, how, remedy)
     points = points[:: max(1, len(points) // 4000)]
     nearest = np.argmin([peak.distance(points) for peak in modes.peaks], axis=0)
     visits = np.bincount(nearest, minlength=len(modes.peaks)) / len(points)

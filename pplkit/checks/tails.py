@@ -50,19 +50,25 @@ class _Walk:
     def slopes(self) -> Array:
         return np.diff(self.log_mass[1:]) / np.diff(self.reach[1:])
 
-    def finite_moments(self) -> Array:
-        """2, 1 or 0 for each watched value: whether its share of a moment keeps growing."""
+    def finite_moments(self, least_growth: float = 0.0) -> Array:
+        """2, 1 or 0 for each watched value: whether its share of a moment keeps growing.
+
+        Only values whose log grows faster than `least_growth`, per unit of reach, are judged.
+        """
         with np.errstate(all="ignore"):
-            size = np.minimum(np.log(np.abs(self.values[-2:] - self.values[0])), _OVERFLOW)
-            scale = np.log(np.abs(self.values[1] - self.values[0]) + 1e-300)
-            out = np.full(self.values.shape[1], 2)
-            for order in (2, 1):
-                share = self.log_mass[-2:, None] + order * size
-                growing = share[1] - share[0] > -0.01 * (self.reach[-1] - self.reach[-2])
-                matters = share[1] - (self.log_mass[1] + order * scale) > np.log(1e-4)
-                out[matters & ((growing & (size[1] > size[0] + 0.1)) | (size[1] == _OVERFLOW))] = (
-                    order - 1
-                )
+            size = np.log(np.abs(self.values - self.values[0]) + 1e-300)
+        # The last two places where a value is finite; if it overflows at once, the overflow too.
+        finite = np.logical_and.accumulate(np.isfinite(size), axis=0).sum(axis=0)
+        rows = np.clip(finite, 4, None) - np.array([[2], [1]])
+        scale, size = size[1], np.minimum(np.take_along_axis(size, rows, axis=0), _OVERFLOW)
+        span = np.diff(self.reach[rows], axis=0)[0]
+        rising = (size[1] > size[0] + 0.1 + least_growth * span) | (size[0] == _OVERFLOW)
+        out = np.full(finite.size, 2)
+        for order in (2, 1):
+            share = self.log_mass[rows] + order * size
+            growing = (share[1] - share[0] > -0.01 * span) | (size[1] == _OVERFLOW)
+            matters = share[1] - (self.log_mass[1] + order * scale) > np.log(1e-4)
+            out[rising & growing & matters] = order - 1
         return out
 
 
@@ -101,16 +107,26 @@ def _examine(density: Density, target: Target) -> Array:
         _follow_trouble(target, peak, point, open_ended)
     # A concave log density with a mode has exponential tails, though exp of it may not.
     suspects = target.transformed | (not (peak.is_mode and is_concave(target.node)))
+    exponents = [n for n in ancestry(node for node, _ in target.watch.values()) if n.is_map("exp")]
+    in_exponent = target.mask(
+        [
+            v
+            for v in target.variables
+            if not v.transform and any(v.free in n.sources for n in exponents)
+        ]
+    )
+    suspects |= in_exponent
     order = np.lexsort((-base.sd, _rank_in_variable(target, base.sd), ~open_ended))
     order = order[suspects[order]]
     for j in order[: int(np.clip(1e8 / max(target.work, 1), 8, _MAX_RAYS))]:
         for sign in (1, -1):
-            walk = _ray(target, point, j, sign, base.sd[j])
-            if len(walk.reach) < 4:
-                continue
-            if open_ended[j] and walk.slopes()[-1] > -_LEVEL:
-                raise _refuse(target, j, "does not fall off in the tail of")
-            moments = np.minimum(moments, walk.finite_moments())
+            if walk := _ray(target, point, j, sign, base.sd[j], target.transformed[j]):
+                if open_ended[j] and walk.slopes()[-1] > -_LEVEL:
+                    raise _refuse(target, j, "does not fall off in the tail of")
+                moments = np.minimum(moments, walk.finite_moments())
+            # A plain coordinate may be a log in all but name, with values that grow as its exp.
+            if in_exponent[j] and (walk := _ray(target, point, j, sign, base.sd[j], True)):
+                moments = np.minimum(moments, walk.finite_moments(least_growth=0.2))
     runaway = escaped(target, peak)
     heavy = target.mask([v for v in target.variables if may_be_heavy(v)])
     for j in order[(open_ended | heavy | runaway)[order]][:_MAX_RIDGES]:
@@ -122,7 +138,7 @@ def _examine(density: Density, target: Target) -> Array:
             ):
                 continue
             walk = _ridge(target, base, j, sign)
-            if len(walk.reach) < 5:
+            if not walk or len(walk.reach) < 5:
                 continue
             before, last = walk.slopes()[-2:]
             steady = abs(last - before) < 0.02 + 0.1 * abs(last)
@@ -151,30 +167,33 @@ def _follow_trouble(target: Target, peak: Peak, point: Array, open_ended: Array)
                 raise _refuse(target, guess != 0, "is flat or rising in a direction that involves")
 
 
-def _distances(target: Target, j: int, sd: float, steps: dict[bool, Array]) -> tuple[Array, Array]:
+def _distances(logarithmic: bool, sd: float, steps: dict[bool, Array]) -> tuple[Array, Array]:
     """Offsets from the base, which is first and followed by one sd, and their log distances."""
-    if target.transformed[j]:
+    if logarithmic:
         offsets = np.r_[0, min(sd, 1), steps[True]]
         return offsets, offsets
     offsets = np.r_[0, sd, (max(sd, 1) if steps is _RAY else sd) * steps[False]]
     return offsets, np.log(np.r_[sd, offsets[1:]])
 
 
-def _walk(target: Target, j: int, reach: Array, logp: Array, points: Array) -> _Walk:
-    """Keep the part of a walk before the density is zero or can no longer be computed."""
+def _walk(
+    target: Target, logarithmic: bool, reach: Array, logp: Array, points: Array
+) -> _Walk | None:
+    """The part of a walk before the density is zero or cannot be computed, if that is long enough."""
     kept = int(np.argmin(np.r_[np.isfinite(logp), False]))
-    log_mass = logp + (0 if target.transformed[j] else reach[: len(logp)])
-    values = target.values(points[:kept]) if kept >= 4 else np.empty((kept, 0))
-    if not target.transformed[j] and kept < min(6, len(reach)):  # a wall, not an overflow
-        kept = 0
-    return _Walk(reach[:kept], log_mass[:kept], values[:kept])
+    if kept < (4 if logarithmic else 6):
+        return None
+    log_mass = logp[:kept] + (0 if logarithmic else reach[:kept])
+    return _Walk(reach[:kept], log_mass, target.values(points[:kept]))
 
 
-def _ray(target: Target, point: Array, j: int, sign: int, sd: float) -> _Walk:
-    offsets, reach = _distances(target, j, sd, _RAY)
+def _ray(
+    target: Target, point: Array, j: int, sign: int, sd: float, logarithmic: bool
+) -> _Walk | None:
+    offsets, reach = _distances(logarithmic, sd, _RAY)
     points = np.tile(point, (len(offsets), 1))
     points[:, j] += sign * offsets
-    return _walk(target, j, reach, target.logp(points), points)
+    return _walk(target, logarithmic, reach, target.logp(points), points)
 
 
 def _falls(target: Target, base: Peak, j: int, sign: int) -> bool:
@@ -192,9 +211,9 @@ def _falls(target: Target, base: Peak, j: int, sign: int) -> bool:
     )
 
 
-def _ridge(target: Target, base: Peak, j: int, sign: int) -> _Walk:
+def _ridge(target: Target, base: Peak, j: int, sign: int) -> _Walk | None:
     """Walk along coordinate j with the plain coordinates integrated out by Laplace's method."""
-    offsets, reach = _distances(target, j, base.sd[j], _RIDGE)
+    offsets, reach = _distances(target.transformed[j], base.sd[j], _RIDGE)
     moving = ~target.transformed & (np.arange(target.dim) != j)
     point, found, points = base.point.copy(), [], []
     for offset in offsets if moving.sum() <= MAX_NEWTON else []:
@@ -207,7 +226,7 @@ def _ridge(target: Target, base: Peak, j: int, sign: int) -> _Walk:
             point, spread[moving] = inner.point.copy(), inner.sd
         found.append(inner.log_mass if moving.any() else target.logp(point[None])[0])
         points.append(point + spread)
-    return _walk(target, j, reach, np.array(found), np.array(points))
+    return _walk(target, target.transformed[j], reach, np.array(found), np.array(points))
 
 
 def without_poles(density: Density, moments: Array, values: Callable[[], Sequence[Array]]) -> Array:

@@ -10,13 +10,16 @@ from pytensor.gradient import NullTypeGradError, grad
 from pytensor.tensor.elemwise import Elemwise
 from scipy import sparse
 
-from pplkit.density.algebra import apply, gather, switch, take
+from pplkit.density.algebra import apply, concat, gather, switch, take
 from pplkit.density.foreign import Foreign, Tensor
 from pplkit.density.linear import linear, scatter, total
 from pplkit.density.lower import Lowering
 from pplkit.density.matrices import matmul, solve, transpose
-from pplkit.density.node import Node, ancestry, const
-from pplkit.errors import NotApplicableError
+from pplkit.density.node import Node, Operand, ancestry, const
+from pplkit.density.rewrite import rebuild
+
+# The relative step for an op with no derivative: small, yet safe to difference a second time.
+_STEP = 1e-4
 
 
 def gradient(outputs: Sequence[tuple[Node, Node]], inputs: Sequence[Node]) -> list[Node]:
@@ -96,7 +99,7 @@ def _elementwise_share(node: Node, i: int, weight: Node, careful: bool) -> Node 
     else:
         variables, derivative = _scalar_derivative(node.data.op, len(node.args), i)
         known = {v: Tensor(arg, (node.size,)) for v, arg in zip(variables, node.args, strict=True)}
-        slope = Lowering(known)(derivative).node
+        slope = Lowering(known)(derivative[0]).node if derivative else _differenced(node, i, 1.0)
     return apply("chain" if careful else "mul", weight, slope)
 
 
@@ -104,16 +107,25 @@ def _elementwise_share(node: Node, i: int, weight: Node, careful: bool) -> Node 
 def _scalar_derivative(op: Any, arity: int, i: int) -> tuple[list[Any], Any]:
     variables = [pt.dvector() for _ in range(arity)]
     output = Elemwise(op)(*variables)
-    return variables, _pullback(str(op), {output: pt.ones_like(output)}, [variables[i]])[0]
+    return variables, _pullback({output: pt.ones_like(output)}, [variables[i]])
 
 
-def _pullback(name: str, weights: dict[Any, Any], variables: list[Any]) -> list[Any]:
+def _pullback(weights: dict[Any, Any], variables: list[Any]) -> list[Any] | None:
+    """None if PyTensor has no derivative, as for a black-box likelihood."""
     try:
         return list(grad(None, variables, known_grads=weights, disconnected_inputs="ignore"))
-    except (NotImplementedError, NullTypeGradError) as error:
-        raise NotApplicableError(
-            f"The operation {name} has no derivative. Use pk.gibbs, which needs none."
-        ) from error
+    except (NotImplementedError, NullTypeGradError):
+        return None
+
+
+def _differenced(node: Node, i: int, moved: Operand) -> Node:
+    """The central difference of `node` when the elements `moved` of argument i change together."""
+    step = _STEP * (1e-2 + apply("abs", node.args[i])) * moved
+    sides = (
+        [x + sign * step if j == i else x for j, x in enumerate(node.args)] for sign in (1, -1)
+    )
+    up, down = (rebuild(node, args) for args in sides)
+    return (up - down) / (2.0 * (step if node.kind == "map" else total(step, node.args[i].size)))
 
 
 def _foreign_shares(node: Node, weight: Node, wanted: list[bool]) -> Iterator[tuple[int, Node]]:
@@ -131,10 +143,14 @@ def _foreign_shares(node: Node, weight: Node, wanted: list[bool]) -> Iterator[tu
             weights[output] = output.type()
             known[weights[output]] = Tensor(gather(weight, ids), shape)
     by = {i: variables[p] for i, p in enumerate(operation.varying) if wanted[i]}
-    if weights:
+    shares = _pullback(weights, list(by.values())) if weights else []
+    if shares is not None:
         lowering = Lowering(known)
-        for i, share in zip(by, _pullback(operation.name, weights, list(by.values())), strict=True):
-            yield i, lowering(share).node
+        yield from ((i, lowering(share).node) for i, share in zip(by, shares, strict=False))
+        return
+    for i in by:
+        slopes = (_differenced(node, i, moved) for moved in np.eye(node.args[i].size))
+        yield i, concat([(total(weight * slope, node.size), 1) for slope in slopes])
 
 
 def _matrix_shares(node: Node, weight: Node) -> Iterator[tuple[int, Node]]:

@@ -18,7 +18,8 @@ from pplkit.errors import (
     SingularHessianError,
 )
 
-type Ending = Literal["mode", "boundary", "runaway", "saddle", "singular", "kink"]
+# A "boundary" is the edge of a transformed variable's support; a "wall" is any other drop to zero.
+type Ending = Literal["mode", "boundary", "wall", "runaway", "saddle", "singular", "kink"]
 
 # Past this many coordinates L-BFGS does the climbing, as each Newton step costs a factorisation.
 MAX_NEWTON = 300
@@ -26,7 +27,7 @@ MAX_NEWTON = 300
 _SINGULAR = 1e-13
 # A transformed coordinate that has moved this far is at the edge of its support.
 RUNAWAY = 15.0
-_ITERATIONS = 120
+_ITERATIONS = 200
 
 
 @dataclass(frozen=True)
@@ -167,7 +168,7 @@ def newton(target: Target, start: Array, moving: Array | None = None) -> Peak:
             saddle = step = vectors[:, 0] / np.sqrt(sizes[0])
         elif decrement < 1e-6:
             # Gains this small are lost in the rounding of the value, so go by the slope alone.
-            if decrement < 1e-26 or decrement > previous / 8 or roots[0] < _SINGULAR:
+            if decrement < 1e-26 or decrement > 0.9 * previous or roots[0] < _SINGULAR:
                 doubt = _probe(target, point, value, roots, (vectors / np.sqrt(sizes)).T @ axes)
                 if doubt is None:
                     return Peak(point, value, "mode", precision)
@@ -234,7 +235,7 @@ def _failure(
         tiny = 1e-7 * (np.abs(point) + 1e-7) * np.sign(direction) * axes[:MAX_NEWTON]
         blocked = np.isinf(target.logp(point + tiny))
         if blocked.any():
-            ending, direction = "boundary", np.sign(direction) * axes[:MAX_NEWTON][blocked].sum(0)
+            ending, direction = "wall", np.sign(direction) * axes[:MAX_NEWTON][blocked].sum(0)
         elif np.abs(point - start).max() > 1e12:
             ending, direction = "runaway", point - start
     return Peak(point, value, ending, widths(target, point, axes) ** -2.0, direction)
@@ -264,7 +265,7 @@ def require_mode(target: Target, peak: Peak) -> None:
         return
     names = ", ".join(target.names(involved(peak.direction)))
     other = "Use pk.fit, which needs no mode"
-    if peak.ending == "boundary":
+    if peak.ending in ("boundary", "wall"):
         raise BoundaryModeError(
             f"The density is highest at the boundary of the support of {names}, so there is no "
             f"interior mode on this scale. {other}, or try the other scale."

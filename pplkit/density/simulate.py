@@ -30,6 +30,14 @@ def parameters(density: Density, rv: Any, data: Mapping[Any, Array]) -> list[Ten
     return [lower(parameter) for parameter in rv.owner.op.dist_params(rv.owner)]
 
 
+def data_behind(density: Density, rv: Any) -> set[Any]:
+    """The data that an observed variable's distribution reads; its own values only set a shape."""
+    node = whole(rv).owner
+    given = node.op.dist_params(node) if isinstance(node.op, RandomVariable) else node.inputs
+    found = set(ancestors(given, blockers=density.graphs.values))
+    return (found & set(density.data)) - set(ancestors([density.graphs.observed[rv]]))
+
+
 def simulate(
     density: Density,
     rv: Any,
@@ -73,7 +81,11 @@ def _one_by_one(
     inputs = [parent.type() for parent in parents]
     graph = graph_replace(rv, dict(zip(parents, inputs, strict=True))) if parents else rv
     function = pm.compile(
-        inputs, graph, random_seed=rng, mode=PYTHON_MODE, on_unused_input="ignore"
+        inputs,
+        graph,
+        random_seed=int(rng.integers(2**63)),
+        mode=PYTHON_MODE,
+        on_unused_input="ignore",
     )
     draws = []
     for row in range(len(values[0])):

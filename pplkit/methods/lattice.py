@@ -294,7 +294,7 @@ class Curve:
         self, t: Array, heights: Array, centres: Array, scales: Array, box: Bijection
     ) -> None:
         self.centres, self.scales, self.box = centres, scales, box
-        factor = int(np.clip(2048 // t.size, 1, 16))
+        factor = int(np.clip(max(2048, 16_384 // len(heights)) // t.size, 1, 32))
         # The heights vanish at both ends, so Fourier interpolation is as accurate as the rule.
         fine = np.fft.irfft(
             np.fft.rfft(np.pad(heights, ((0, 0), (0, 1 - t.size % 2)))), (t.size | 1) * factor

@@ -76,6 +76,7 @@ class Run:
         self.least_draws = 1000  # what a sampler starts with, in each chain, if `draws` is None
         self.chosen = var_names is not None
         self.var_names = self._var_names(var_names)
+        self.require_room(self.draws or DEFAULT_DRAWS, self.var_names)
         _ = density.start  # refuses impossible data before any work is done
 
     def _var_names(self, wanted: Names) -> tuple[str, ...]:

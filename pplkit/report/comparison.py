@@ -223,6 +223,6 @@ def comparison_blocks(
     )
     method, checks = replicates
     if checks:
-        caption = f"The data among data sets simulated from the {method} fit. Long stretches outside the band would show that the model does not suit them."
+        caption = f"The data among data sets simulated from the {method} fit. Many points outside the band would show that the model does not suit them."
         blocks += [Heading("Predictive check"), Figure(figures.predictive_figure(checks), caption)]
     return blocks + (_diagnostics(comparison) if diagnostics else [])

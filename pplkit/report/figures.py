@@ -59,7 +59,7 @@ def panels(count: int, height: float = 2.9, columns: int = 3) -> tuple[Figure, l
     return figure, axes
 
 
-def legend(figure: Figure, columns: int = 5) -> None:
+def legend(figure: Figure, columns: int = 6) -> None:
     """One legend, below, for all the axes."""
     entries = {
         label: handle
@@ -193,32 +193,56 @@ def elbo_figure(traces: Mapping[str, Array], log_evidence: float | None) -> Figu
 
 
 def predictive_figure(checks: Mapping[str, tuple[Array, Array]]) -> Figure:
-    """For each observed variable, the data's cdf among those of replicated data sets."""
+    """For each observed variable, the data among replicated data sets."""
     figure, axes = panels(len(checks), 2.6)
     for ax, (name, (observed, replicated)) in zip(axes, checks.items(), strict=True):
         low, high = np.quantile(replicated, [0.002, 0.998])
         low, high = min(low, observed.min()), max(high, observed.max())
-        x = grid(low, high, False)
-        curves = np.array(
-            [np.searchsorted(np.sort(row), x, side="right") / row.size for row in replicated]
+        few_values = not np.any(replicated % 1) and high - low <= 30
+        x = np.arange(np.floor(low), high + 1) if few_values else grid(low, high, False)
+        edges = np.r_[x[0] - 1, x] if few_values else x
+        shares = np.array(
+            [
+                np.searchsorted(np.sort(row), edges, side="right") / row.size
+                for row in (observed, *replicated)
+            ]
         )
-        ax.fill_between(
-            x,
-            *np.quantile(curves, [0.05, 0.95], axis=0),
-            color=COLOURS[5],
-            alpha=0.4,
-            linewidth=0,
-            label="90% of replicated data sets",
-        )
-        ax.plot(x, curves.mean(axis=0), color=COLOURS[0], linewidth=1, label="their average")
+        shares = np.diff(shares) if few_values else shares
+        lower, upper = np.quantile(shares[1:], [0.05, 0.95], axis=0)
+        band = {
+            "color": COLOURS[5],
+            "alpha": 0.4,
+            "linewidth": 0,
+            "label": "90% of replicated data sets",
+        }
+        if few_values:
+            ax.bar(x, upper - lower, 0.6, lower, **band)
+            ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+        else:
+            ax.fill_between(x, lower, upper, **band)
         ax.plot(
             x,
-            np.searchsorted(np.sort(observed), x, side="right") / observed.size,
-            color="black",
-            label="the data",
+            shares[1:].mean(axis=0),
+            "_" if few_values else "-",
+            markersize=14,
+            color=COLOURS[0],
+            linewidth=1,
+            label="their average",
         )
-        ax.set_xlabel(literal(name))
-    axes[0].set_ylabel("share at or below")
+        ax.plot(
+            x,
+            shares[0],
+            "o" if few_values else "-",
+            color="black",
+            markersize=5,
+            label="the data",
+            clip_on=False,
+        )
+        ax.set(
+            xlabel=literal(name),
+            ylabel="share of the data" if few_values else "share at or below",
+            ylim=(0, None),
+        )
     legend(figure)
     return figure
 

@@ -41,18 +41,22 @@ class Text:
 
 @dataclass(frozen=True)
 class Prose:
-    """Markdown from the page's author. Users' names never go in one."""
+    """Markdown from the page's author, with x^a and x^(a + b) for powers. Never for users' names."""
 
     source: str
     kind = "prose"
 
     @property
     def markdown(self) -> str:
-        return textwrap.dedent(self.source).strip()
+        return _raised(textwrap.dedent(self.source).strip())
 
     @property
     def html(self) -> Markup:
-        return Markup(MarkdownIt("commonmark", {"html": False}).render(self.markdown))
+        return Markup(MarkdownIt().render(self.markdown))
+
+
+def _raised(text: str) -> str:
+    return re.sub(r"\^(?:\(([^()]*)\)|(\w))", lambda m: f"<sup>{m[1] or m[2]}</sup>", text)
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,8 @@ class Table:
     def numeric(self) -> list[bool]:
         columns = zip(*self.rows, strict=True)
         return [
-            all(re.fullmatch(r"[-+−]?[\d.,]*(e[-+]?\d+)?%?|∞", cell) for cell in cells)
+            2 * sum(bool(re.fullmatch(r"[-+−]?[\d.,]*(e[-+]?\d+)?%?|∞", cell)) for cell in cells)
+            > len(cells)
             for cells in columns
         ]
 

@@ -103,14 +103,14 @@ class Structure:
         normal = [v for v, found in self.conditionals.items() if isinstance(found, Gaussian)]
         groups: list[list[Variable]] = []
         for variable in sorted(normal, key=lambda v: -v.size):
-            group = next((g for g in groups if self.jointly_affine([*g, variable])), None)
+            group = next((g for g in groups if self._jointly_affine([*g, variable])), None)
             if group is None:
                 groups.append([variable])
             else:
                 group.append(variable)
         return [block for group in groups for block in self._blocks(group)]
 
-    def jointly_affine(self, variables: list[Variable]) -> bool:
+    def _jointly_affine(self, variables: list[Variable]) -> bool:
         """Each is affine alone, so together they are unless one multiplies another."""
         nodes = {v.node for v in variables}
         sides = [side for piece in self.pieces(variables) for side in (piece.arg, piece.other)]

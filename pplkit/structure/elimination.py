@@ -189,6 +189,8 @@ def covariances(precision: Precision) -> Node:
 def covariance_by_row(a: Affine, b: Affine, precision: Precision, covariance: Node) -> Node:
     """Of two affine expressions with constant columns; pairs with no key count as uncorrelated."""
     i, j = pairs_in_rows(a, b)
+    if not i.size:
+        return const(0)
     keys = key_of(a.columns[i], b.columns[j], precision.dim)
     at = np.minimum(np.searchsorted(precision.keys, keys), precision.keys.size - 1)
     i, j, at = (index[precision.keys[at] == keys] for index in (i, j, at))

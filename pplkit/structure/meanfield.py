@@ -115,7 +115,7 @@ class MeanField:
                     else NormalBelief(v, self._alone[v].precision.keys)
                 )  # type: ignore[arg-type]
             self.state = [x for belief in self.beliefs.values() for x in belief.state]
-            self.step, self.elbo = self._compose(normal)
+            self.step, self.elbo = self._compose()
         except LinkError as error:
             raise _refusal(
                 ", ".join(v.name for v in normal), f"its expectation involves {error}"
@@ -188,7 +188,7 @@ class MeanField:
         if scale:
             return self._expect_power(node, scale)
         if node.is_map("mul") or (node.kind == "power" and node.data == 2):
-            return self._expect_product(args[0], args[-1], node.size, beliefs)
+            return self._expect_product(args[0], args[-1], node.size, beliefs[0])
         raise blocked_by(node)
 
     def _expect_power(self, node: Node, belief: FamilyBelief) -> Node:
@@ -211,27 +211,17 @@ class MeanField:
         rest = self.expect(log(substitute([arg], {belief.variable.node: 0.5})[0]))
         return rest + link.gate * link.exponent * (statistic + np.log(2))
 
-    def _expect_product(self, a: Node, b: Node, size: int, beliefs: list[Belief]) -> Node:
-        """Of two expressions affine in the normal variables: the product of means, plus covariance."""
-        out = self.expect(a) * self.expect(b)
-        for belief in beliefs:
-            assert isinstance(belief, NormalBelief)
-            left, right = (
-                affine_link(side, {belief.variable.node: 0}).widened(size) for side in (a, b)
-            )
-            if self._random(left.weight) or self._random(right.weight):
-                raise LinkError(f"a product of {belief.variable.name} with another variable")
-            if left.row.size and right.row.size:
-                out = out + covariance_by_row(left, right, belief.precision, belief.covariance)
-        return out
+    def _expect_product(self, a: Node, b: Node, size: int, belief: Belief) -> Node:
+        """Of two expressions affine in a normal variable: their product at its mean, plus covariance."""
+        assert isinstance(belief, NormalBelief)
+        x = belief.variable.node
+        left, right = (affine_link(side, {x: 0}).widened(size) for side in (a, b))
+        a, b = substitute([a, b], {x: belief.mean})
+        return self.expect(
+            a * b + covariance_by_row(left, right, belief.precision, belief.covariance)
+        )
 
-    def _expect_piece(self, piece: Piece) -> Node:
-        belief = self.beliefs.get(piece.arg)
-        if piece.statistic == "logdet" and isinstance(belief, FamilyBelief):
-            return piece.weight * belief.family.expected("logdet")
-        return self.expect(piece.weight * piece.unweighted())
-
-    def _compose(self, normal: list[Variable]) -> tuple[list[Node], Node]:
+    def _compose(self) -> tuple[list[Node], Node]:
         current: dict[Node, Node] = {}
 
         def update(state: list[Node], values: list[Node]) -> None:
@@ -240,12 +230,9 @@ class MeanField:
         for belief in self.beliefs.values():
             if isinstance(belief, LabelBelief):
                 update(belief.state, [self._label_update(belief)])
-        if normal:
-            # Solving for all the means together has the same fixed point, and gets there sooner.
-            if len(self.structure.gaussian_blocks) > 1 and not self.structure.jointly_affine(
-                normal
-            ):
-                raise LinkError("a product of normal variables")
+        # Solving for a block's means together has the same fixed point, and gets there sooner.
+        for block in self.structure.gaussian_blocks:
+            normal = block.variables
             joint = Gaussian(normal, self.pieces) if len(normal) > 1 else self._alone[normal[0]]
             precision = replace(joint.precision, values=self.expect(joint.precision.values))
             means = joint.split(Factorisation(precision).solve(self.expect(joint.shift)))
@@ -263,8 +250,9 @@ class MeanField:
         return [current[x] for x in self.state], substitute([energy + entropy], current)[0]
 
     def _expect_total(self, piece: Piece) -> Node:
-        if piece.statistic == "logdet":
-            return self._expect_piece(piece)
+        belief = self.beliefs.get(piece.arg)
+        if piece.statistic == "logdet" and isinstance(belief, FamilyBelief):
+            return piece.weight * belief.family.expected("logdet")
         return self.expect(
             piece.total()
         )  # summed first, so that it meets the sufficient statistics

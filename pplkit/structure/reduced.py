@@ -19,8 +19,6 @@ from pplkit.structure.analysis import structure_of
 from pplkit.structure.collapse import Collapsed, collapsed_of
 from pplkit.structure.labels import Labels, enumerated, log_normaliser
 
-# With this few coordinates there is nothing to gain by integrating some out.
-_SMALL = 3
 # Collapsing may cost this much work in each evaluation, or this many times the joint density's.
 _CHEAP, _DEARER = 3e4, 30
 
@@ -41,7 +39,7 @@ class Reduced:
 
     def _without_conjugates(self) -> Target:
         joint = self.density.target
-        if joint.dim <= _SMALL:
+        if joint.dim == 1:
             return joint
         collapsed = collapsed_of(structure_of(self.density))
         if not collapsed.conditionals:

@@ -79,9 +79,8 @@ class Comparison:
         others = self.worst.loc[[name for name in self.fits if name not in trusted]]
         if not self.fits:
             return "None of these methods applies to this model."
-        good = f"{_listed(trusted)} can be trusted" if trusted else "no method can be trusted"
         if others.empty:
-            return f"Against {self.reference_name}, every method that applies ({_listed(trusted)}) is within 0.1 sd in every mean and 10% in every sd."
+            return f"Every method that applies can be trusted here: {_listed(trusted)}."
         name = others.error.idxmax()
         row = others.loc[name]
         if np.isnan(row.sd_ratio):
@@ -90,16 +89,11 @@ class Comparison:
             fault = f"mean of {row.variable} is off by {abs(row.mean_error):.2g} sd"
         else:
             fault = f"sd of {row.variable} is {row.sd_ratio:.2g} times the right one"
-        rest = (
-            f"{name} cannot: its"
-            if len(others) == 1
-            else f"{_listed(list(others.index))} cannot, and the worst is {name}, whose"
-        )
-        return (
-            f"Against {self.reference_name}, {good}; {rest} {fault}."
-            if trusted
-            else f"Against {self.reference_name}, {good}: the worst is {name}, whose {fault}."
-        )
+        worst = f"{name}, whose {fault}, measured against {self.reference_name}"
+        if not trusted:
+            return f"None of these methods can be trusted here; the worst is {worst}."
+        rest = "but not" if len(others) == 1 else f"but not the other {len(others)}; the worst is"
+        return f"Here you can trust {_listed(trusted)}, {rest} {worst}."
 
     def plot(self, var_names: Sequence[str] | str | None = None) -> Any:
         """A matplotlib figure of each method's density over the reference; by default of the six worst elements."""
@@ -369,7 +363,7 @@ def _table(
             columns |= references[name].measure(fit, name, thresholds.get(name, []))
             columns |= {
                 "log_evidence": np.nan if fit.log_evidence is None else fit.log_evidence,
-                "seconds": sum(fit.seconds.values()),
+                "seconds": np.nan if fit.method == "external" else sum(fit.seconds.values()),
             }
             frames.append(pd.DataFrame(columns))
     table = pd.concat(frames, ignore_index=True)

@@ -113,7 +113,8 @@ def _routes(run: Run, untrusted: list[Fit], precision: float) -> Iterator[Route]
                 f"nuts (target_accept={accept})",
                 lambda tune=tune, accept=accept: run_nuts(run, tune, target_accept=accept),
             )  # type: ignore[misc]
-            if len(untrusted) == before or not untrusted[-1].checks["other modes"].passed:
+            checks = untrusted[-1].checks if len(untrusted) > before else None
+            if not checks or not checks["other modes"].passed or checks["divergences"].value > 0.2:
                 break  # smaller steps would not help
     if not gibbs_first:
         yield "gibbs", lambda: run_gibbs(run)

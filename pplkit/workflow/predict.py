@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-from pytensor.graph.traversal import ancestors
 
 from pplkit.density.model import Density
 from pplkit.density.node import Array
 from pplkit.density.prior import improper, prior_draws
-from pplkit.density.simulate import parameters, simulate, whole
+from pplkit.density.simulate import data_behind, parameters, simulate, whole
 from pplkit.density.variable import family_of
 from pplkit.errors import DataError, InputError, NotApplicableError, TooLargeError
 from pplkit.methods.exact import run_exact
@@ -216,14 +215,7 @@ def _new_data(
     """The data by variable, and the observed variable's shape once their new lengths carry over."""
     density = source.density
     known = {v.name: v for v in density.graphs.data if v in density.data}
-    parents = set(
-        ancestors(
-            whole(rv).owner.op.dist_params(whole(rv).owner)
-            if hasattr(whole(rv).owner.op, "dist_params")
-            else [rv],
-            blockers=density.graphs.free,
-        )
-    )
+    parents = data_behind(density, rv)
     new: dict[Any, Array] = {}
     old_shape = density.observed[rv].shape
     shape, set_by = list(old_shape), {}
@@ -255,14 +247,9 @@ def _new_data(
             for k, v in known.items()
             if v in parents and v not in new and density.data[v].shape[:1] == (old_shape[axis],)
         ]
-        if stale and old_shape[axis] > 1 and _is_used(density, rv, known[stale[0]]):
+        if stale and old_shape[axis] > 1:
             raise InputError(f"{name} has a new length, so {', '.join(stale)} must be given too.")
     return new, tuple(shape)
-
-
-def _is_used(density: Density, rv: Any, variable: Any) -> bool:
-    """The observed values themselves may set a shape, but do not enter a prediction."""
-    return variable not in set(ancestors([density.graphs.observed[rv]]))
 
 
 def _like(name: str, given: Any, old: Array) -> Array:

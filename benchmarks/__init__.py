@@ -1,0 +1,1 @@
+"""Speed and scale, measured beside the peers in one run. Use `make bench`."""

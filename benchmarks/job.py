@@ -1,0 +1,76 @@
+"""One measurement in a new process: `python -m benchmarks.job TOOL PROBLEM [SIZES...]`.
+
+The clock starts once PyMC and ArviZ are imported and the model is built. It includes importing
+the tool. The last line printed is the result, as JSON.
+"""
+
+import json
+import resource
+import sys
+import time
+import warnings
+from importlib import import_module
+
+QUIET = {"random_seed": 1, "progressbar": False}
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        2**20 if sys.platform == "darwin" else 2**10
+    )
+
+
+def run(tool, model):
+    """The draws, and our fit if it is one."""
+    import pymc as pm
+
+    if tool == "pm.sample":
+        return pm.sample(model=model, chains=4, **QUIET), None
+    if tool == "pm.fit":
+        return pm.fit(model=model, **QUIET).sample(4000, random_seed=1), None
+    if tool == "fit_laplace":
+        return import_module("pymc_extras").fit_laplace(model=model, **QUIET), None
+    fit = getattr(import_module("pplkit"), tool)(model, **QUIET)
+    return fit.idata, fit
+
+
+def refit(model):
+    """Seconds for a second `fit`, on fewer rows."""
+    import pymc as pm
+
+    pm.set_data({name: model[name].get_value()[100:] for name in ("x", "seen")}, model=model)
+    start = time.perf_counter()
+    run("fit", model)
+    return time.perf_counter() - start
+
+
+def main(tool, problem, *sizes):
+    warnings.simplefilter("ignore")
+    start = time.perf_counter()
+    import arviz as az
+    import pymc  # noqa: F401
+
+    result = {"imports": time.perf_counter() - start}
+    from . import problems
+
+    model = getattr(problems, problem)(*map(int, sizes))
+    before, start = peak_megabytes(), time.perf_counter()
+    if tool == "import":
+        import_module("pplkit")
+        return result | {"seconds": time.perf_counter() - start}
+    idata, fit = run("fit" if tool == "refit" else tool, model)
+    result |= {"seconds": time.perf_counter() - start, "megabytes": peak_megabytes() - before}
+    names = [rv.name for rv in model.free_RVs]
+    draws = idata["posterior"].to_dataset()[names]
+    for statistic in ("mean", "std"):
+        found = getattr(draws, statistic)(("chain", "draw"))
+        result[statistic] = [x for name in names for x in found[name].values.ravel().tolist()]
+    if draws.sizes["chain"] > 1 and len(result["mean"]) < 500:
+        result["ess"] = min(float(x.min()) for x in az.ess(draws).values())
+    if fit:
+        result |= {"method": fit.method, "trusted": fit.trusted}
+    return result | ({"again": refit(model)} if tool == "refit" else {})
+
+
+if __name__ == "__main__":
+    print(json.dumps(main(*sys.argv[1:])))

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+from scipy import signal, stats
+
+from pplkit.checks.accuracy import Columns, Moments
+from pplkit.checks.importance import Component, pareto_k
+from pplkit.checks.mcmc import mcmc_checks
+
+
+@pytest.mark.parametrize("k", [0.3, 0.9])
+def test_pareto_k_on_a_known_tail(k):
+    """Also pins the sign that ArviZ expects."""
+    ratios = stats.genpareto(k).ppf((np.arange(20_000) + 0.5) / 20_000)
+    assert pareto_k(np.log(ratios)) == pytest.approx(k, abs=0.03)
+
+
+def test_constant_weights_have_no_tail():
+    assert pareto_k(np.zeros(1000)) < 0
+
+
+def test_importance_errors_are_the_spread_over_repeats():
+    rng, proposal, found = np.random.default_rng(0), Component(np.ones(1), np.full(1, 2.0), 1), []
+    for _ in range(400):
+        x = proposal.draw(rng.normal(size=(1000, 1)), rng)
+        weights = np.exp(stats.norm.logpdf(x[:, 0]) - proposal.logpdf(x))
+        moments = Moments.weighted(x, weights / weights.sum())
+        found.append(
+            [
+                moments.mean[0],
+                moments.sd[0],
+                moments.mean_error[0],
+                moments.sd_error[0],
+                weights.mean(),
+            ]
+        )
+    found = np.array(found)
+    assert (
+        np.abs(found[:, [0, 1, 4]].mean(0) - [0, 1, 1]) < 4 * stats.sem(found[:, [0, 1, 4]])
+    ).all()
+    np.testing.assert_allclose(found[:, 2:4].mean(0), found[:, :2].std(0), rtol=4 / np.sqrt(800))
+
+
+@pytest.mark.parametrize("fault", ["R-hat", "Monte Carlo error", None])
+def test_one_bad_column_among_many_is_found(fault):
+    values = np.random.default_rng(0).normal(size=(4, 2000, 300))
+    if fault == "R-hat":
+        values[0, :, 123] += 1
+    if fault == "Monte Carlo error":
+        values[..., 123] = signal.lfilter([1], [1, -0.9], values[..., 123])
+    columns = Columns(lambda i: f"x{i}", np.zeros(300), np.zeros(300, bool), np.full(300, 2))
+    failed = {
+        check.name: check.message for check in mcmc_checks(values, columns, "") if not check.passed
+    }
+    assert "x123" in failed[fault] if fault else not failed

@@ -1,0 +1,91 @@
+"""On models with known answers, `fit` is right or refuses, and no method trusts a wrong fit."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from awkward import AWKWARD
+from helpers import QUIET, built, error
+from scipy import stats
+from traps import TRAPS, Refusal
+
+import pplkit as pk
+from pplkit.testing import assert_matches
+
+
+@pytest.mark.parametrize("declare", [*TRAPS, *AWKWARD])
+def test_right_or_refused(declare):
+    model, truth = built(declare)
+    if isinstance(truth, Refusal):
+        with pytest.raises(
+            (pk.ImproperPosteriorError, pk.DataError), match=rf"\b{truth.variable}\b"
+        ):
+            pk.fit(model, **QUIET)
+    else:
+        assert error(pk.fit(model, **QUIET), truth) < 0.1
+    # NUTS is slow against a wall, and is tried on the traps alone.
+    for method in (pk.laplace, pk.advi, pk.cavi, pk.gibbs, *[pk.nuts] * (declare in TRAPS)):
+        try:
+            fit = method(model, **QUIET)
+        except pk.PplkitError:
+            continue
+        assert not isinstance(truth, Refusal)
+        assert not fit.trusted or error(fit, truth) < 0.1, fit.method
+
+
+def student_mean(n):
+    """With flat priors on the mean and the log sd, the mean is Student t with n - 1 degrees."""
+    y = np.arange(n) ** 1.5
+    pm.Normal("y", pm.Flat("x"), pm.math.exp(pm.Flat("log_sd")), observed=y)
+    return stats.t(n - 1, y.mean(), stats.sem(y))
+
+
+def ratio():
+    pm.Deterministic("x", pm.Normal("top") / pm.Normal("bottom"))
+    return stats.cauchy()
+
+
+def prior(declare, law):
+    return lambda: (declare(), law)[1]
+
+
+@pytest.mark.parametrize(
+    ("declare", "has_mean"),
+    [
+        (prior(lambda: pm.Cauchy("x", 1, 2), stats.cauchy(1, 2)), False),
+        (prior(lambda: pm.HalfCauchy("x", 1, shape=5), stats.halfcauchy()), False),
+        (prior(lambda: pm.InverseGamma("x", 1.5, 1), stats.invgamma(1.5)), True),
+        (prior(lambda: pm.StudentT("x", 2), stats.t(2)), True),
+        (lambda: student_mean(2), False),
+        (lambda: student_mean(3), True),
+        (ratio, False),
+    ],
+)
+def test_missing_moments_are_infinite_and_quantiles_are_right(declare, has_mean):
+    model, law = built(declare)
+    fit = pk.fit(model, **QUIET)
+    assert np.isinf(fit["x"].std()).all()
+    assert np.isfinite(fit["x"].mean()).all() == has_mean
+    assert_matches(fit, law, "x")
+    assert not pk.laplace(model, **QUIET).trusted
+
+
+def test_a_variance_that_only_just_exists_is_kept():
+    model, law = built(student_mean, 4)
+    assert pk.fit(model, **QUIET)["x"].std() == pytest.approx(law.std(), rel=1e-6)
+
+
+def test_chains_that_agree_in_one_mode_are_caught(monkeypatch):
+    model, _ = built(lambda: pm.Normal("y", pm.Normal("x", 0, 3) ** 2, 0.1, observed=4.0))
+    monkeypatch.setattr(
+        "pplkit.methods.gibbs.dispersed_starts",
+        lambda density, count, rng: np.full((count, 1), 2.0),
+    )
+    fit = pk.gibbs(model, **QUIET)
+    assert fit.checks["R-hat"].passed
+    assert "another mode in x, with about 50% of the mass" in fit.verdict
+
+
+def test_not_checked_is_not_a_pass():
+    fit = pk.advi(built(lambda: pm.Logistic("x", shape=1001))[0], **QUIET)
+    assert not fit.trusted
+    assert fit.verdict.startswith("not checked")

@@ -1,0 +1,132 @@
+import arviz as az
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from helpers import QUIET, built, eight_schools
+from scipy import stats
+from zoo import ZOO
+
+import pplkit as pk
+from pplkit import models
+from pplkit.density.model import density_of
+from pplkit.density.prior import prior_draws
+from pplkit.methods.chains import Sweep
+from pplkit.testing import assert_matches
+
+
+def hierarchy():
+    tau, mu = pm.Gamma("tau", 4, 4), pm.Normal("mu")
+    a = pm.Normal("a", mu, tau=tau, shape=3)
+    pm.Normal("y", a[[0, 1, 1, 2]] + pm.Normal("slope") * np.arange(4), pm.LogNormal("sd", 1, 0.3))
+
+
+def mixture():
+    z = pm.Categorical("z", pm.Dirichlet("w", np.full(3, 2)), shape=4)
+    pm.Normal(
+        "y", pm.Normal("mu", [-1, 0, 1], 0.7)[z], pt.sqrt(pm.InverseGamma("v", 9, 12, shape=3))[z]
+    )
+
+
+def change_point():
+    before = np.arange(5) < pm.DiscreteUniform("k", 1, 4)
+    pm.Poisson(
+        "y",
+        pt.switch(before, pm.Gamma("early", 4, 4), pm.Gamma("late", pm.Uniform("shape", 2, 4), 4)),
+    )
+
+
+def selection():
+    included = pm.Bernoulli("included", pm.Beta("p", 2, 2), shape=3)
+    pm.Normal("y", np.arange(6).reshape(2, 3) / 4 @ (included * pm.Normal("b", shape=3)), 1.5)
+
+
+def covariance():
+    precision = pm.Wishart("precision", nu=8, V=np.eye(2) / 8)
+    pm.MvNormal("y", pm.MvNormal("mu", np.zeros(2), tau=2 * np.eye(2)), tau=precision, shape=(2, 2))
+
+
+def moving_bounds():
+    top = pm.Uniform("top", 1, 3)
+    pm.Binomial("y", pm.Poisson("n", 2), pm.Uniform("x", 0, top) / 3)
+
+
+@pytest.mark.parametrize(
+    "declare", [hierarchy, mixture, change_point, selection, covariance, moving_bounds]
+)
+def test_geweke(declare):
+    """With the data left free, a sweep also redraws them, so the chain must keep the joint prior.
+
+    Geweke (2004), Getting it right: joint distribution tests of posterior simulators.
+    """
+    model, _ = built(declare)
+    with model:  # a statistic of the parameters and the data together
+        pm.Deterministic("joint", pt.tanh(model["y"].ravel()[0] * model.free_RVs[1].ravel()[0]))
+    forward = pm.draw(list(model.named_vars.values()), 4000, random_seed=0, mode="FAST_COMPILE")
+    prior = az.from_dict(
+        {"posterior": {name: x[None] for name, x in zip(model.named_vars, forward, strict=True)}}
+    )
+    assert_matches(pk.gibbs(model, draws=8000, **QUIET), prior)
+
+
+def test_forward_draws_are_pymcs():
+    density = density_of(
+        built(lambda: pm.Censored("x", pm.Normal.dist(pm.Normal("m")), None, 9))[0]
+    )
+    assert (
+        stats.kstest(
+            prior_draws(density, 1000, np.random.default_rng(0))[1][:, 0], stats.norm(0, 2**0.5).cdf
+        ).pvalue
+        > 0.001
+    )
+
+
+@pytest.mark.parametrize("centred", [True, False])
+def test_eight_schools(centred):
+    fit = pk.gibbs(eight_schools(centred), **QUIET)
+    assert fit.trusted
+    assert_matches(fit, pk.exact(eight_schools()), ["mu", "theta"])
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_runs_on_any_model(name):
+    fit = pk.gibbs(ZOO[name](), draws=50, tune=20, chains=2, **QUIET)
+    assert np.isfinite(fit.summary()["50%"]).all()
+    assert not fit.trusted
+
+
+def test_a_sweep_costs_the_same_at_any_sample_size():
+    small, large = (
+        Sweep(density_of(models.normal_gamma(np.random.default_rng(0).normal(size=n))), ["mu"])
+        for n in (100, 1_000_000)
+    )
+    assert small.work == large.work
+    assert small.machine.memory.size == large.machine.memory.size
+
+
+def test_a_sweep_is_linear_in_the_groups():
+    def work(groups):
+        with pm.Model() as model:
+            a = pm.Normal("a", pm.Normal("mu"), pm.HalfNormal("s"), shape=groups)
+            pm.Normal(
+                "y",
+                a[np.arange(3 * groups) // 3],
+                pm.HalfNormal("e"),
+                observed=np.sin(np.arange(3 * groups)),
+            )
+        return Sweep(density_of(model), ["mu"]).work
+
+    assert work(5000) <= 10 * work(500)
+
+
+def test_only_var_names_are_stored():
+    fit = pk.gibbs(eight_schools(centred=False), var_names=["theta"], draws=300, chains=3, **QUIET)
+    assert list(fit.source.draws.values) == list(fit.idata["posterior"]) == ["theta"]
+    assert fit.idata["posterior"]["theta"].shape == (3, 300, 8)
+    with pytest.raises(pk.InputError, match="no variable 'mu'"):
+        fit["mu"]
+
+
+def test_too_many_draws_are_refused_at_once():
+    with pytest.raises(pk.TooLargeError, match="var_names"):
+        pk.gibbs(eight_schools(), draws=10**8)

@@ -1,0 +1,115 @@
+import numpy as np
+import pymc as pm
+import pytest
+from helpers import QUIET, built
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import special, stats
+
+import pplkit as pk
+from pplkit import models
+
+
+@pytest.mark.parametrize(
+    ("method", "how"),
+    [
+        (pk.exact, "closed form"),
+        (pk.laplace, "importance sampling"),
+        (pk.cavi, "importance sampling"),
+        (pk.gibbs, "bridge sampling"),
+        (pk.nuts, "bridge sampling"),
+    ],
+)
+def test_evidence_from_any_fit(method, how):
+    found = pk.evidence(method(models.normal_gamma(), **QUIET))
+    assert found.method == how
+    assert found.error < 0.02
+    assert abs(found.value - models.normal_gamma_exact().log_evidence) < 4 * found.error + 1e-10
+
+
+def test_bridge_sampling_error_is_the_spread_over_seeds():
+    model, right = models.poisson_gamma(), models.poisson_gamma_exact().log_evidence
+    found = [pk.evidence(pk.gibbs(model, random_seed=seed), random_seed=seed) for seed in range(40)]
+    assert stats.kstest([(e.value - right) / e.error for e in found], "norm").pvalue > 0.001
+
+
+def coin(a, y=(1, 1, 1, 0, 1, 1)):
+    return built(lambda: pm.Bernoulli("y", pm.Beta("p", a, a), observed=y))[0]
+
+
+def test_bayes_factor():
+    right = special.betaln(6, 2) - (special.betaln(25, 21) - special.betaln(20, 20))
+    found = pk.bayes_factor(pk.fit(coin(1)), pk.gibbs(coin(20), **QUIET))
+    assert abs(found.log_value - right) < 4 * found.error
+    assert "first model" in repr(found)
+
+
+def test_an_ordered_prior_is_normalised():
+    ordered = pm.distributions.transforms.ordered
+    pair = [
+        built(
+            lambda t=t: pm.Normal(
+                "y", pm.Normal("x", shape=2, transform=t, initval=[0, 1]).sum(), observed=1
+            )
+        )[0]
+        for t in ([ordered, pm.util.UNSET])
+    ]
+    assert pk.bayes_factor(*map(pk.fit, pair)).value == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        (lambda: models.bernoulli_logit([1, 1, 1, 0, 1, 1]), "beta has an improper prior"),
+        (lambda: models.bernoulli_haldane([1, 1, 1, 0, 1, 1]), "Potential haldane"),
+        (lambda: coin(1, [1, 1, 1, 0, 1, 0]), "different data"),
+        (lambda: models.normal_normal([1, 1, 1, 0, 1, 1]), "discrete"),
+    ],
+)
+def test_bayes_factor_refusals(other, cause):
+    with pytest.raises(pk.InputError, match=cause):
+        pk.bayes_factor(pk.fit(coin(1)), pk.fit(other()))
+
+
+@given(
+    st.sampled_from(
+        ["Normal", "Laplace", "Logistic", "LogNormal", "Gamma", "InverseGamma", "Weibull", "Beta"]
+    ),
+    st.sampled_from(["mean", "median"]),
+    st.sampled_from([("above", 0.45), ("below", 0.2)]),
+    st.sampled_from([1e-4, 0.01, 0.1]),
+    st.integers(-6, 6),
+)
+def test_elicited_priors_meet_both_conditions(family, kind, tail, probability, power):
+    unit = 1 if family == "Beta" else 10.0**power
+    prior = pk.elicit(
+        family, **{kind: 0.3 * unit, tail[0]: tail[1] * unit}, probability=probability
+    )
+    with pm.Model():  # PyMC's own cdf is the judge
+        x = prior.to_pymc("x")
+    below = np.exp(pm.logcdf(x, np.array([0.3, tail[1]]) * unit).eval(mode="FAST_COMPILE"))
+    assert (1 - below[1] if tail[0] == "above" else below[1]) == pytest.approx(
+        probability, rel=1e-5
+    )
+    assert (
+        below[0] == pytest.approx(0.5)
+        if kind == "median"
+        else prior.mean() == pytest.approx(0.3 * unit)
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "beliefs", "cause"),
+    [
+        ("Normal", {"mean": 2, "above": 3, "probability": 0.6}, "No Normal"),
+        ("Gamma", {"mean": 1, "above": 100, "probability": 0.05}, "No Gamma"),
+        ("Cauchy", {"mean": 0, "above": 3, "probability": 0.1}, "give a median"),
+        (pm.Beta, {"mean": 2, "above": 3, "probability": 0.1}, r"lie in \(0, 1\)"),
+        ("Normal", {"mean": 2, "median": 2, "above": 3, "probability": 0.1}, "exactly one"),
+        ("Normal", {"mean": 2, "above": 3, "probability": 1}, "between 0 and 1"),
+        ("Zipf", {"mean": 2, "above": 3, "probability": 0.1}, "Choose from"),
+    ],
+)
+def test_impossible_beliefs_are_refused(family, beliefs, cause):
+    with pytest.raises(pk.InputError, match=cause):
+        pk.elicit(family, **beliefs)
