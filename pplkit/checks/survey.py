@@ -1,5 +1,7 @@
 """What every method wants to know of a posterior first: that it exists, and where its mass is."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from pplkit.checks.accuracy import Columns, Errors, Moments
@@ -98,10 +100,13 @@ def rounding_checks(reduced: Reduced, sample: Weighted) -> list[Check]:
     ] * (share > 0.002)
 
 
-def sample_modes_check(density: Density, chains: Array) -> Check:
-    """`modes_check` for MCMC draws of all free coordinates, of shape (chains, draws, dim)."""
+def sample_modes_check(density: Density, values: Sequence[Array], chains: int) -> Check:
+    """`modes_check` for the natural values of MCMC draws, chain after chain."""
     reduced = reduced_of(density)
-    return _sample_modes_check(density, reduced.target, chains[..., reduced.kept])
+    points = reduced.coordinates(values)
+    return _sample_modes_check(
+        density, reduced.target, points.reshape(chains, len(points) // chains, points.shape[1])
+    )
 
 
 def _sample_modes_check(density: Density, target: Target, chains: Array) -> Check:
@@ -121,7 +126,7 @@ def _sample_modes_check(density: Density, target: Target, chains: Array) -> Chec
     return modes_check(target, modes, points, "use pk.fit, which weighs every mode")
 
 
-def cross_checks(density: Density, points: Array, columns: Columns) -> list[Check]:
+def cross_checks(density: Density, values: Sequence[Array], columns: Columns) -> list[Check]:
     """Measure MCMC draws of a hierarchical model's scales against importance sampling of them alone.
 
     Chains can agree while all keep out of a funnel's neck, which the collapsed density lacks.
@@ -144,13 +149,12 @@ def cross_checks(density: Density, points: Array, columns: Columns) -> list[Chec
         if modes.peaks:
             sample = importance_sample(target, components(target, modes), rng)
             if sample.ess and all(check.passed for check in sample.checks("")):
-                values = np.hstack(natural(*target.split(sample.points)))
-                target.memo["reference"] = Moments.weighted(values, sample.weights)
+                scales = np.hstack(natural(*target.split(sample.points)))
+                target.memo["reference"] = Moments.weighted(scales, sample.weights)
     if (reference := target.memo["reference"]) is None:
         return []
-    found = Moments(
-        *weighted_moments(np.hstack(natural(*target.split(points[:, reduced.kept]))), None)
-    )
+    kept = [x for v, x in zip(density.variables, values, strict=True) if v in target.variables]
+    found = Moments(*weighted_moments(np.hstack(kept), None))
     errors = Errors.of(found, reference, columns.subset(chosen))
     worst = errors.checks("use pk.fit")[0]
     # The chains' own checks vouch for the fit; this one speaks only if it is sure that they erred.

@@ -10,7 +10,7 @@ from pytensor.gradient import NullTypeGradError, grad
 from pytensor.tensor.elemwise import Elemwise
 from scipy import sparse
 
-from pplkit.density.algebra import apply, concat, gather, switch, take
+from pplkit.density.algebra import apply, concat, gather, log, switch, take
 from pplkit.density.foreign import Foreign, Tensor
 from pplkit.density.linear import linear, scatter, total
 from pplkit.density.lower import Lowering
@@ -120,7 +120,8 @@ def _pullback(weights: dict[Any, Any], variables: list[Any]) -> list[Any] | None
 
 def _differenced(node: Node, i: int, moved: Operand) -> Node:
     """The central difference of `node` when the elements `moved` of argument i change together."""
-    step = _STEP * (1e-2 + apply("abs", node.args[i])) * moved
+    # The floor keeps the step's own size out of the second derivative.
+    step = _STEP * apply("exp", apply("floor", log(1e-2 + apply("abs", node.args[i])))) * moved
     sides = (
         [x + sign * step if j == i else x for j, x in enumerate(node.args)] for sign in (1, -1)
     )

@@ -1,6 +1,8 @@
 """PyTensor ops that have no node of their own, run through their Python implementation."""
 
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,10 +88,12 @@ class Foreign:
         for row in range(rows):
             for i, arg in zip(self.varying, args, strict=True):
                 values[i] = arg[row % len(arg)].reshape(self.values[i].shape).copy()
-            try:
+            # The checks probe far-off points, where an op's complaints are no news to the user.
+            with (
+                suppress(ValueError, IndexError, ArithmeticError),
+                warnings.catch_warnings(action="ignore"),
+            ):
                 out[row] = np.concatenate([np.ravel(o) for o in perform(self.apply, values)])
-            except (ValueError, IndexError, ArithmeticError):
-                continue
         return out
 
 

@@ -139,6 +139,7 @@ def find_peak(target: Target, start: Array, dense: bool = False) -> Peak:
     return Peak(point, float(result.values[0]), ending, sd**-2.0, direction)
 
 
+@np.errstate(all="ignore")
 def newton(target: Target, start: Array, moving: Array | None = None) -> Peak:
     """Damped Newton steps on the coordinates marked `moving`, or on all.
 
@@ -157,13 +158,12 @@ def newton(target: Target, start: Array, moving: Array | None = None) -> Peak:
         precision = (precision + precision.T) / 2
         diagonal = np.abs(np.diag(precision))
         scale = np.where(diagonal > 1e-290, diagonal, 1.0) ** -0.5
-        with np.errstate(all="ignore"):
-            scaled = np.clip(precision * scale * scale[:, None], -1e100, 1e100)
-            roots, vectors = np.linalg.eigh(scaled)
-            vectors = vectors * scale[:, None]
-            along = vectors.T @ slope
-            sizes = np.maximum(np.abs(roots), _SINGULAR)
-            step, decrement = vectors @ (along / sizes), float(along**2 @ (1 / sizes))
+        scaled = np.clip(precision * scale * scale[:, None], -1e100, 1e100)
+        roots, vectors = np.linalg.eigh(scaled)
+        vectors = vectors * scale[:, None]
+        along = vectors.T @ slope
+        sizes = np.maximum(np.abs(roots), _SINGULAR)
+        step, decrement = vectors @ (along / sizes), float(along**2 @ (1 / sizes))
         if decrement < 1e-6 and roots[0] < -1e-8:
             saddle = step = vectors[:, 0] / np.sqrt(sizes[0])
         elif decrement < 1e-6:
@@ -189,8 +189,7 @@ def _best_along(target: Target, point: Array, value: float, step: Array) -> Arra
     step = step * min(1, 8 / longest) if longest else step  # the log scale makes 8 a long way
     short = 4.0 ** -np.arange(1, 41)
     for lengths in (np.array([0.5, 1, 2, 4]), short[:4], short[4:]):
-        with np.errstate(all="ignore"):
-            trials = point + lengths[:, None] * step
+        trials = point + lengths[:, None] * step
         found = target.logp(trials)
         if found.max() > value + 1e-15 * abs(value):
             return trials[np.argmax(found)]

@@ -57,7 +57,7 @@ class Program:
             )
             for node in computed
         ]
-        self._random = any(node.kind == "random" for node in computed)
+        self._threadsafe = not any(node.kind in ("random", "call") for node in computed)
         widest = max([1, *(node.size for node in computed)])
         # Long programs take more points at a time, to spread the cost of each NumPy call.
         self._chunk = max(1, _CHUNK // widest, min(16, _LARGEST_CHUNK // widest))
@@ -75,7 +75,7 @@ class Program:
                 result[part] = value
 
         starts = range(0, rows, self._chunk)
-        if len(starts) > 1 and rows * self.work > _PARALLEL_WORK and not self._random:
+        if len(starts) > 1 and rows * self.work > _PARALLEL_WORK and self._threadsafe:
             _in_threads(fill, starts)
         else:
             for start in starts:

@@ -129,22 +129,26 @@ def run_gibbs(run: Run, tune: int = 500, chains: int = 4) -> Fit:
         wanted = int(min(most + 1, np.ceil(have * growth * 1.5 / 500) * 500))
         more, states = advance(running, wanted - have, record=True, stops=_STOPS)
         records = np.concatenate([records, more], axis=1)
+        del more
     checks = [*mixing, existence_check()]
     if starts is None:
         checks.insert(0, _pilot_check(run, pilots, states))
     elif run.chosen:
-        points = density.free(_split(density, states.reshape(-1, states.shape[-1])))
-        checks.insert(0, sample_modes_check(density, points.reshape(chains, -1, points.shape[1])))
+        checks.insert(0, sample_modes_check(density, _split(density, states), chains))
     else:
-        points = density.free(found.free)
-        checks.insert(0, sample_modes_check(density, points.reshape(chains, -1, points.shape[1])))
-        checks += cross_checks(density, points, run.columns(moments))
+        checks.insert(0, sample_modes_check(density, found.free, chains))
+        checks += cross_checks(density, found.free, run.columns(moments))
     posterior = run.posterior(moments, make_draws=lambda: found, is_chain=True)
     return run.finish("gibbs", posterior, checks)
 
 
 def _split(density: Density, states: Array) -> list[Array]:
-    return np.split(states, np.cumsum([v.size for v in density.variables])[:-1], axis=1)
+    """Each variable's values, a row for each state."""
+    return np.split(
+        states.reshape(-1, states.shape[-1]),
+        np.cumsum([v.size for v in density.variables])[:-1],
+        axis=1,
+    )
 
 
 def _mixing(
@@ -161,7 +165,7 @@ def _mixing(
     moments = without_poles(
         density,
         moments,
-        lambda: _split(density, states.reshape(-1, states.shape[-1])) if run.chosen else found.free,
+        lambda: _split(density, states) if run.chosen else found.free,
     )
     names = run.var_names if run.chosen else tuple(density.watch)
     if names != tuple(found.values) or any(
@@ -191,9 +195,7 @@ def _pilots(sweep: Sweep, chains: int, rng: np.random.Generator) -> list[Chain]:
     ]
     advance(pilots, _PILOT_SWEEPS // 2, record=False)
     _, states = advance(pilots, _PILOT_SWEEPS // 2, record=False, stops=5)
-    heights = target.logp(density.free(_split(density, states.reshape(count * 5, -1)))).reshape(
-        count, 5
-    )
+    heights = target.logp(density.free(_split(density, states))).reshape(count, 5)
     with np.errstate(invalid="ignore"):
         level, wobble = heights.mean(axis=1), np.nan_to_num(np.nanmedian(heights.std(axis=1)))
     good = list(np.flatnonzero(level >= level.max() - 3 * wobble - 10))
@@ -214,7 +216,7 @@ def _pilots(sweep: Sweep, chains: int, rng: np.random.Generator) -> list[Chain]:
 def _pilot_check(run: Run, pilots: list[Chain], states: Array) -> Check:
     """Whether any pilot chain that was left behind lies far outside the main chains' range."""
     density, limit = run.density, 6.0
-    main = density.free(_split(density, states.reshape(-1, states.shape[-1])))
+    main = density.free(_split(density, states))
     left = density.free(_split(density, np.array([pilot.state for pilot in pilots])))
     scale = np.maximum(main.std(axis=0), density.target.discrete) + 1e-300
     gaps = (np.maximum(left - main.max(axis=0), main.min(axis=0) - left) / scale).max(axis=0)

@@ -118,8 +118,8 @@ def run_nuts(run: Run, tune: int = 500, chains: int = 4, target_accept: float = 
         if run.draws or growth == 1 or not divergences.passed or draws * growth > most:
             break
         draws = min(most, int(np.ceil(draws * growth * 1.5 / 500)) * 500)
-    checks = [sample_modes_check(density, points), divergences, *mixing, existence_check()]
-    checks += cross_checks(density, points.reshape(-1, target.dim), run.columns(moments))
+    checks = [sample_modes_check(density, values, chains), divergences, *mixing, existence_check()]
+    checks += cross_checks(density, values, run.columns(moments))
     found = Draws.of(density, values, chains=chains)
     posterior = run.posterior(moments, make_draws=lambda: found, sample_stats=stats, is_chain=True)
     return run.finish("nuts", posterior, checks)

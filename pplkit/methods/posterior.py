@@ -92,6 +92,8 @@ class Stratified:
         return (strata + self.rng.uniform(1e-9, 1, shape)) / shape[0]
 
     def standard_normal(self, shape: tuple[int, int]) -> Array:
+        if shape[0] < 100:  # too few strata to repay the inverse cdf
+            return self.rng.standard_normal(shape)
         return special.ndtri(self._uniform(shape))
 
     def standard_gamma(self, a: Array, shape: tuple[int, int]) -> Array:

@@ -4,6 +4,7 @@ Integrating out group effects removes a hierarchical model's funnel, and summing
 a density with a gradient. Modes, tails and importance weights are all easier to judge there.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -85,6 +86,11 @@ class Reduced:
         )
         sized = [(node, v.size) for node, v in zip(nodes, density.variables, strict=True)]
         return Program(target.inputs, sized)(*target.split(points), rng=rng, rows=len(points))
+
+    def coordinates(self, values: Sequence[Array]) -> Array:
+        """The kept coordinates of rows of every variable's natural values."""
+        program = self.density.program([(v.forward, v.free.size) for v in self.target.variables])
+        return np.hstack([np.empty((len(values[0]), 0)), *program(*values)])
 
     def centre(self, point: Array) -> Array:
         """All the free coordinates, with those that were integrated out at their conditional centre."""

@@ -102,7 +102,7 @@ def _bridge(fit: Fit, rng: np.random.Generator) -> Evidence:
         )
     if not target.dim:
         return Evidence(float(target.logp(np.empty((1, 0)))[0]), 0.0, "closed form")
-    points = density.free(draws.free)[:, reduced.kept].reshape(draws.chains, -1, target.dim)
+    points = reduced.coordinates(draws.free).reshape(draws.chains, -1, target.dim)
     points = points[:, :: max(1, len(draws) // _MAX_BRIDGE_DRAWS)]
     first, second = (half.reshape(-1, target.dim) for half in np.array_split(points, 2, axis=1))
     sd, shrink = first.std(axis=0), target.dim / (target.dim + len(first))

@@ -10,6 +10,7 @@ from scipy import stats
 import pplkit as pk
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_mode_is_the_one_that_pymc_finds():
     with pm.Model() as model:
         pm.StudentT(
