@@ -171,7 +171,10 @@ def other():
         *(cold_and_warm(tool, "grouped_counts") for tool in ("fit", "pm.sample")),
         strict=True,
     ):
-        work = f"`fit` ending in {a['method']} against `pm.sample`, per 1,000 effective draws, {cache} cache"
+        work = (
+            f"`fit` ending in {a['method']} against `pm.sample`, per 1,000 effective draws, "
+            f"{cache} cache"
+        )
         compared(work, *(1000 * run["seconds"] / run["ess"] for run in (a, b)))
     compared(
         "`fit` against `pm.sample`, logistic with 100,000 rows",

@@ -27,7 +27,7 @@ def exponential_normal(
 
 
 def log_kernel_integral(n: int, quadratic: float, linear: float) -> float:
-    """The log of ∫ λⁿ exp(−quadratic λ² + linear λ) dλ over λ > 0, a parabolic cylinder function."""
+    """The log of ∫ λⁿ exp(−quadratic λ² + linear λ) over λ > 0, by parabolic cylinder."""
     z = -linear / np.sqrt(2 * quadratic)
     cylinder = special.pbdv(-n - 1, z)[0]
     return float(

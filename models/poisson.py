@@ -32,7 +32,7 @@ def poisson_normal(
 def poisson_lognormal(
     y: Any = DEFAULT, *, median: float = 2.0, upper: float = 3.0, probability: float = 0.01
 ) -> pm.Model:
-    """Poisson `y` whose rate `lam` is log-normal with that median and Pr(λ > upper) = probability."""
+    """Poisson `y` with a log-normal rate `lam` of that median and Pr(λ > upper) = probability."""
     y = counts(y)
     prior = elicit("LogNormal", median=median, above=upper, probability=probability)
     with pm.Model() as model:
@@ -69,7 +69,7 @@ def poisson_normal_exact(
 def poisson_lognormal_exact(
     y: Any = DEFAULT, *, median: float = 2.0, upper: float = 3.0, probability: float = 0.01
 ) -> ClosedForm:
-    """The mode of θ = log λ solves Σy − n exp θ = (θ − log median)/ψ², by Wright's omega function."""
+    """The mode of θ = log λ solves Σy − n exp θ = (θ − log median)/ψ², by Wright's omega."""
     y = counts(y)
     centre, likelihood = np.log(median), _log_likelihood(y)
     variance = (np.log(upper / median) / stats.norm.isf(probability)) ** 2

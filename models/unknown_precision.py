@@ -24,7 +24,7 @@ def _data(y: Any) -> Array:
 def normal_gamma(
     y: Any = None, *, mean: float = 0.0, weight: float = 1.0, alpha: float = 1.0, beta: float = 1.0
 ) -> pm.Model:
-    """Normal `y` with precision `tau` ~ Gamma(alpha, beta) and mean `mu` ~ Normal(mean, precision weight τ)."""
+    """Normal `y` with `tau` ~ Gamma(alpha, beta) and `mu` ~ Normal(mean, precision weight τ)."""
     y = _data(y)
     require_finite(mean=mean)
     require_positive(weight=weight, alpha=alpha, beta=beta)
@@ -35,10 +35,10 @@ def normal_gamma(
 
 
 class _Posterior(NamedTuple):
-    """μ | τ ~ Normal(centre, precision count τ) and τ ~ Gamma(shape, rate)."""
+    """μ | τ ~ Normal(centre, precision rows τ) and τ ~ Gamma(shape, rate)."""
 
     centre: float
-    count: float
+    rows: float
     shape: float
     rate: float
     log_constant: float  # of the joint density, in front of its kernel in μ and τ

@@ -11,8 +11,9 @@ from scipy import stats
 
 from pplkit.errors import InputError
 from pplkit.results.fit import Fit
-from pplkit.results.laws import Array, Sampled
+from pplkit.results.laws import Array
 from pplkit.results.marginal import Marginal
+from pplkit.results.sampled import Sampled
 from pplkit.workflow.check import as_tree
 
 __all__ = ["assert_matches", "assert_trusted"]
@@ -34,7 +35,7 @@ class _Side:
     slack: float = 0.0
 
     def noise(self, statistic: Any) -> tuple[Array, Array]:
-        """The variance of a statistic of the draws, and how many independent draws they are worth."""
+        """The variance of a statistic of the draws, and its effective sample size."""
         if self.draws is None:
             return np.zeros(1), np.full(1, np.inf)
         values = np.asarray(statistic(self.draws), float)
@@ -105,7 +106,8 @@ def assert_matches(
     )
     if not names or (single and len(names) > 1 and var_names is None):
         raise InputError(
-            f"Say with var_names which variable to compare; there are: {', '.join(names) or 'none'}."
+            "Say with var_names which variable to compare; there are: "
+            f"{', '.join(names) or 'none'}."
         )
     sides = {
         name: (_side(actual, name), _Side(expected) if single else _side(expected, name))
@@ -124,7 +126,8 @@ def assert_matches(
     if not same.all():
         shown = table[~same].head(20).to_string(index=False, float_format="{:.6g}".format)
         raise AssertionError(
-            f"{(~same).sum()} of {len(table)} statistics differ by more than is allowed at a false-alarm rate of {false_alarm:g}:\n{shown}"
+            f"{(~same).sum()} of {len(table)} statistics differ by more than is allowed at a "
+            f"false-alarm rate of {false_alarm:g}:\n{shown}"
         )
 
 

@@ -43,7 +43,10 @@ def write_all(folder: Path, numbers: Sequence[int] = ()) -> Iterator[Path]:
             page.write(folder / f"{name}.html")
             yield page.write(folder / f"{name}.md")
     if not numbers:
-        lead = "Eight exercises in Bayesian computation, each worked by hand and checked by computation."
+        lead = (
+            "Eight exercises in Bayesian computation, each worked by hand and checked by "
+            "computation."
+        )
         for index, suffix in (("index.html", "html"), ("README.md", "md")):
             links: list[Block] = [
                 Prose(f"[{title}]({name}.{suffix}). {result}")

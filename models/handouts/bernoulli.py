@@ -54,7 +54,8 @@ def _scales_figure() -> Figure:
     figures.legend(figure, columns=2)
     return Figure(
         figure,
-        "The two approximations as the data grow. On the logit scale no mass is ever outside (0, 1).",
+        "The two approximations as the data grow. On the logit scale no mass is ever outside (0, "
+        "1).",
     )
 
 
@@ -72,8 +73,10 @@ def page() -> Page:
     wins = sum(not a <= b for a, b, _ in cases.values())
     return Page(
         "Exercise 1: Bernoulli trials with the Haldane prior",
-        f"The logit scale suits a normal approximation better: for 3 successes in 10 its cdf is within {distance['laplace']:.3f} "
-        f"of the posterior's, against {distance['laplace_natural']:.3f} on the probability scale, which also puts {outside:.1%} of its mass outside (0, 1).",
+        "The logit scale suits a normal approximation better: for 3 successes in 10 its cdf is "
+        f"within {distance['laplace']:.3f} "
+        f"of the posterior's, against {distance['laplace_natural']:.3f} on the probability scale, "
+        f"which also puts {outside:.1%} of its mass outside (0, 1).",
         [
             Heading("The problem"),
             Prose("""
@@ -106,7 +109,8 @@ def page() -> Page:
             ),
             Heading("The Haldane prior is flat on the logit"),
             Prose(
-                "Integrating the two models numerically gives one posterior for θ, and it is Beta(3, 7)."
+                "Integrating the two models numerically gives one posterior for θ, and it is "
+                "Beta(3, 7)."
             ),
             table(
                 ["Model", "Mean", "sd", "Pr(θ < 0.5)", "Log evidence"],
@@ -135,10 +139,10 @@ def page() -> Page:
             Prose(f"""
                 The distance is the greatest gap between the approximation's cdf and the
                 posterior's, which does not depend on the scale. The logit scale is closer in
-                {wins} of these {len(cases)} cases. Its lead is greatest when successes are few, since
-                the posterior of θ is then skewed and pressed against 0. With s = 1 or s = n − 1 the
-                density of θ is highest at the boundary, so there is no approximation on that scale
-                at all, while β still has an interior mode.
+                {wins} of these {len(cases)} cases. Its lead is greatest when successes are few,
+                since the posterior of θ is then skewed and pressed against 0. With s = 1 or s = n
+                − 1 the density of θ is highest at the boundary, so there is no approximation on
+                that scale at all, while β still has an interior mode.
                 """),
             table(
                 [

@@ -35,7 +35,8 @@ def page() -> Page:
     figures.legend(figure)
     return Page(
         "Exercise 3: exponential times with a normal-shaped prior",
-        f"The posterior is close to Normal({mode:.4f}, variance 1/{information:.2f}), though its slight skew puts the true mean, {exact['lam'].mean():.4f}, a little higher.",
+        f"The posterior is close to Normal({mode:.4f}, variance 1/{information:.2f}), though its "
+        f"slight skew puts the true mean, {exact['lam'].mean():.4f}, a little higher.",
         [
             Heading("The problem"),
             Prose("""
@@ -45,14 +46,14 @@ def page() -> Page:
                 """),
             Heading("Derivation"),
             Prose(f"""
-                The likelihood is λ¹⁰ exp(−5λ) and the prior is ∝ exp(−20λ² + 10λ), so the kernel is
-                λ¹⁰ exp(−20λ² + 5λ). Its log has slope 10/λ − 40λ + 5, so the mode is the positive
-                root of 40λ² − 5λ − 10 = 0, and J = 10/λ² + 40.
+                The likelihood is λ¹⁰ exp(−5λ) and the prior is ∝ exp(−20λ² + 10λ), so the kernel
+                is λ¹⁰ exp(−20λ² + 5λ). Its log has slope 10/λ − 40λ + 5, so the mode is the
+                positive root of 40λ² − 5λ − 10 = 0, and J = 10/λ² + 40.
 
-                The kernel's integral is Γ(11) 40^(−11/2) exp(z²/4) D₋₁₁(z), where D is the parabolic
-                cylinder function and z = −5/√40. That is exp({log_integral:.8f}), so the normalising
-                constant is {np.exp(-log_integral):,.1f}. The evidence also carries the constant of
-                the prior, a normal truncated at zero.
+                The kernel's integral is Γ(11) 40^(−11/2) exp(z²/4) D₋₁₁(z), where D is the
+                parabolic cylinder function and z = −5/√40. That is exp({log_integral:.8f}), so
+                the normalising constant is {np.exp(-log_integral):,.1f}. The evidence also
+                carries the constant of the prior, a normal truncated at zero.
                 """),
             table(
                 ["Quantity", "By hand", "Computed"],
@@ -67,7 +68,8 @@ def page() -> Page:
             ),
             Figure(
                 figure,
-                f"The normal approximation over the true density. Their cdfs differ by at most {comparison.worst.distance['laplace_natural']:.3f}.",
+                "The normal approximation over the true density. Their cdfs differ by at most "
+                f"{comparison.worst.distance['laplace_natural']:.3f}.",
             ),
             *printed(
                 [
@@ -76,7 +78,8 @@ def page() -> Page:
                         "J",
                         "70.78",
                         f"{information:.2f}",
-                        f"J was evaluated at the rounded mode, which gives {printed_information():.2f}",
+                        "J was evaluated at the rounded mode, which gives "
+                        f"{printed_information():.2f}",
                     ),
                 ]
             ),

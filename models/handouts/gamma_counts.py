@@ -37,7 +37,8 @@ def _setting(title: str, y: tuple[int, ...], steps: pk.Steps) -> list[Block]:
         table(["Counts seen", "θ", "Mean", "sd", "Pr(next = 5)", "Log evidence"], rows, digits=6),
         Figure(
             steps.plot(),
-            "The prior and the posterior after each count (left), and the predictive of the next count (right).",
+            "The prior and the posterior after each count (left), and the predictive of the next "
+            "count (right).",
         ),
     ]
 
@@ -50,8 +51,10 @@ def page() -> Page:
     slipped, right = printed_predictive(), second.predictive(0).pmf([1, 2, 3])
     return Page(
         "Exercise 6: Poisson counts with a Gamma prior",
-        f"Four counts turn the prior {first.fits[0]['theta'].describe()} into the posterior {first.fits[4]['theta'].describe()}, and raise the "
-        f"probability that the next count is 5 from {first.predictive(0).pmf(5):.4f} to {first.predictive(4).pmf(5):.4f}.",
+        f"Four counts turn the prior {first.fits[0]['theta'].describe()} into the posterior "
+        f"{first.fits[4]['theta'].describe()}, and raise the "
+        f"probability that the next count is 5 from {first.predictive(0).pmf(5):.4f} to "
+        f"{first.predictive(4).pmf(5):.4f}.",
         [
             Heading("The problem"),
             Prose("""
@@ -87,7 +90,8 @@ def page() -> Page:
                         "Prior predictive at x = 1, 2, 3, second setting",
                         ", ".join(f"{p:.3f}" for p in slipped[:3]),
                         ", ".join(f"{p:.3f}" for p in right),
-                        f"the code divides by Γ(1)Γ(2)…Γ(x), not x!, so its values for x = 1 to 8 sum to {slipped.sum():.2f}",
+                        "the code divides by Γ(1)Γ(2)…Γ(x), not x!, so its values for x = 1 to 8 "
+                        f"sum to {slipped.sum():.2f}",
                     ),
                 ]
             ),

@@ -38,7 +38,8 @@ def page() -> Page:
     fit = pk.exact(large.model, **QUIET)
     return Page(
         "Exercise 7: kernels and normalising constants",
-        f"Given only its kernel, numerical integration recovers the known constant of each of {len(rows)} families, to within {worst:.0e} in the log.",
+        "Given only its kernel, numerical integration recovers the known constant of each of "
+        f"{len(rows)} families, to within {worst:.0e} in the log.",
         [
             Heading("The problem"),
             Prose("""
@@ -48,10 +49,10 @@ def page() -> Page:
                 """),
             Heading("Derivation"),
             Prose("""
-                A density c k(x) integrates to 1, so the integral of its kernel k is 1/c. This is why
-                recognising a posterior's kernel is enough: the constant comes with the family. Each
-                model here states only log k(x), as a Potential on a flat variable, so its evidence
-                is that integral (or sum).
+                A density c k(x) integrates to 1, so the integral of its kernel k is 1/c. This is
+                why recognising a posterior's kernel is enough: the constant comes with the
+                family. Each model here states only log k(x), as a Potential on a flat variable,
+                so its evidence is that integral (or sum).
                 """),
             table(
                 [
@@ -76,8 +77,8 @@ def page() -> Page:
                 **{kernels.large_ratio():.9f}**.
 
                 For the same reason the integrals are done in logs. The Gamma kernel with α = 4010
-                and β = 1 has log integral {fit.log_evidence:.7f}, against
-                log Γ(4010) = {large.exact.log_evidence:.7f}, and its mean comes out as {fit["x"].mean():.6f}.
+                and β = 1 has log integral {fit.log_evidence:.7f}, against log Γ(4010) =
+                {large.exact.log_evidence:.7f}, and its mean comes out as {fit["x"].mean():.6f}.
                 """),
         ],
     )

@@ -35,7 +35,8 @@ def _slices(fits: dict[int, pk.Fit]) -> Figure:
     figures.legend(figure)
     return Figure(
         figure,
-        "Observing x picks a horizontal slice of the joint density. Scaled to integrate to 1, it is the posterior.",
+        "Observing x picks a horizontal slice of the joint density. Scaled to integrate to 1, it "
+        "is the posterior.",
     )
 
 
@@ -43,8 +44,10 @@ def page() -> Page:
     fits = {x: pk.exact(normal_normal(x), **QUIET) for x in (5, 10)}
     return Page(
         "Exercise 5: a normal mean with known variance",
-        f"The posterior lies halfway between the prior and the observation: its mean is {fits[5]['theta'].mean():g} for x = 5 and "
-        f"{fits[10]['theta'].mean():g} for x = 10, with variance {fits[5]['theta'].var():g} in both cases.",
+        "The posterior lies halfway between the prior and the observation: its mean is "
+        f"{fits[5]['theta'].mean():g} for x = 5 and "
+        f"{fits[10]['theta'].mean():g} for x = 10, with variance {fits[5]['theta'].var():g} in "
+        "both cases.",
         [
             Heading("The problem"),
             Prose("""
@@ -54,8 +57,8 @@ def page() -> Page:
             Heading("Derivation"),
             Prose("""
                 The joint density is ∝ exp(−θ²/2 − (x − θ)²/2). Completing the square in θ gives
-                exp(−(θ − x/2)²) exp(−x²/4). The first factor is the posterior,
-                Normal(x/2, variance 1/2), and the second is the evidence, x ~ Normal(0, variance 2).
+                exp(−(θ − x/2)²) exp(−x²/4). The first factor is the posterior, Normal(x/2,
+                variance 1/2), and the second is the evidence, x ~ Normal(0, variance 2).
                 """),
             table(
                 [
@@ -78,9 +81,9 @@ def page() -> Page:
             ),
             _slices(fits),
             Prose(f"""
-                The posterior is no wider for x = 10, although that value is {10 / 2**0.5:.1f} sds from
-                what the model expects. Only the evidence, and the predictive check below, show a
-                conflict between the prior and the data.
+                The posterior is no wider for x = 10, although that value is {10 / 2**0.5:.1f} sds
+                from what the model expects. Only the evidence, and the predictive check below,
+                show a conflict between the prior and the data.
                 """),
             *every_method(pk.compare(normal_normal(), reference=normal_normal_exact(), **QUIET)),
         ],

@@ -35,8 +35,8 @@ def page() -> Page:
     lognormal = pk.elicit("LogNormal", median=2, above=3, probability=0.01)
     forms = poisson_normal_exact(), poisson_lognormal_exact()
     a, b = (
-        pk.compare(make(), reference=form, tails={"lam": 2}, **QUIET)
-        for make, form in zip((poisson_normal, poisson_lognormal), forms, strict=True)
+        pk.compare(model, reference=form, tails={"lam": 2}, **QUIET)
+        for model, form in zip((poisson_normal(), poisson_lognormal()), forms, strict=True)
     )
     (mode_a, j_a), (_, j_b) = (peak_of(c.fits["laplace"]) for c in (a, b))
     rough_a, rough_b = (c.fits["laplace"]["lam"].sf(2) for c in (a, b))
@@ -65,29 +65,31 @@ def page() -> Page:
     ]
     return Page(
         "Exercise 2: Poisson counts with an elicited prior",
-        f"Pr(λ > 2) is {right_a:.4f} under the normal prior and {right_b:.4f} under the log-normal one; the normal approximations give "
-        f"{rough_a:.4f} and {rough_b:.4f}, so the choice of approximation matters more here than the choice of prior.",
+        f"Pr(λ > 2) is {right_a:.4f} under the normal prior and {right_b:.4f} under the "
+        "log-normal one; the normal approximations give "
+        f"{rough_a:.4f} and {rough_b:.4f}, so the choice of approximation matters more here than "
+        "the choice of prior.",
         [
             Heading("The problem"),
             Prose("""
-                Counts of 0, 1, 2, 3, 4 and 5 were seen 18, 32, 27, 15, 6 and 2 times, so n = 100 and
-                Σy = 165. They are Poisson with rate λ. We believe that λ is about 2, and that it
-                exceeds 3 with probability 0.01. Find the normal approximation to the posterior,
-                and Pr(λ > 2), if (a) λ is normal, or (b) θ = log λ is normal.
+                Counts of 0, 1, 2, 3, 4 and 5 were seen 18, 32, 27, 15, 6 and 2 times, so n = 100
+                and Σy = 165. They are Poisson with rate λ. We believe that λ is about 2, and that
+                it exceeds 3 with probability 0.01. Find the normal approximation to the
+                posterior, and Pr(λ > 2), if (a) λ is normal, or (b) θ = log λ is normal.
                 """),
             Heading("Derivation"),
             Prose(f"""
-                A standard normal exceeds z = {stats.norm.isf(0.01):.4f} with probability 0.01, which
-                fixes each prior's scale.
+                A standard normal exceeds z = {stats.norm.isf(0.01):.4f} with probability 0.01,
+                which fixes each prior's scale.
 
-                - **(a)** σ = (3 − 2)/z, so σ² = {normal.sigma**2:.6f}. The log posterior is
-                  165 log λ − 100λ − (λ − 2)²/2σ². Its mode is the positive root of
-                  λ²/σ² + (100 − 2/σ²)λ − 165 = 0, and J = 165/λ² + 1/σ². This prior gives λ ≤ 0 a
-                  mass of {stats.norm.cdf(0, 2, normal.sigma):.1e}, which the likelihood rules out.
-                - **(b)** ψ = (log 3 − log 2)/z, so ψ² = {lognormal.sigma**2:.7f}. The log posterior is
-                  165θ − 100 exp θ − (θ − log 2)²/2ψ². Newton's method finds its mode, and
-                  J = 100 exp θ + 1/ψ². Then Pr(λ > 2) = Pr(θ > log 2), with no Jacobian: a
-                  probability does not change with the scale.
+                - **(a)** σ = (3 − 2)/z, so σ² = {normal.sigma**2:.6f}. The log posterior is 165
+                  log λ − 100λ − (λ − 2)²/2σ². Its mode is the positive root of λ²/σ² + (100 −
+                  2/σ²)λ − 165 = 0, and J = 165/λ² + 1/σ². This prior gives λ ≤ 0 a mass of
+                  {stats.norm.cdf(0, 2, normal.sigma):.1e}, which the likelihood rules out.
+                - **(b)** ψ = (log 3 − log 2)/z, so ψ² = {lognormal.sigma**2:.7f}. The log
+                  posterior is 165θ − 100 exp θ − (θ − log 2)²/2ψ². Newton's method finds its
+                  mode, and J = 100 exp θ + 1/ψ². Then Pr(λ > 2) = Pr(θ > log 2), with no
+                  Jacobian: a probability does not change with the scale.
                 """),
             Heading("Answers"),
             table(
@@ -95,10 +97,11 @@ def page() -> Page:
                 zip(quantities, column(a), column(b), strict=True),
             ),
             Prose(f"""
-                The approximation in (a) is {1 - rough_a / right_a:.0%} too low in this tail, because
-                the posterior of λ is skewed to the right. That in (b) is {rough_b / right_b - 1:.0%}
-                too high, because the posterior of θ is skewed to the left. Both are good for the
-                mean and the sd; it is small tail probabilities that need the exact answer.
+                The approximation in (a) is {1 - rough_a / right_a:.0%} too low in this tail,
+                because the posterior of λ is skewed to the right. That in (b) is
+                {rough_b / right_b - 1:.0%} too high, because the posterior of θ is skewed to the
+                left. Both are good for the mean and the sd; it is small tail probabilities that
+                need the exact answer.
                 """),
             *printed(
                 [
@@ -106,7 +109,8 @@ def page() -> Page:
                         "(a) mode",
                         "1.67",
                         f"{mode_a:.3f}",
-                        f"1/(2σ²) was taken as 2.63, not {0.5 / normal.sigma**2:.3f}, and the mode cut to {slips['mode']:.2f}",
+                        f"1/(2σ²) was taken as 2.63, not {0.5 / normal.sigma**2:.3f}, and the "
+                        f"mode cut to {slips['mode']:.2f}",
                     ),
                     ("(a) J", "63.78", f"{j_a:.2f}", "the same wrong 1/(2σ²)"),
                     (
@@ -119,13 +123,15 @@ def page() -> Page:
                         "(b) J",
                         "203.71",
                         f"{j_b:.2f}",
-                        f"ψ² was rounded to 0.03, which with the mode to four decimals gives {slips['J of log']:.2f}",
+                        "ψ² was rounded to 0.03, which with the mode to four decimals gives "
+                        f"{slips['J of log']:.2f}",
                     ),
                     (
                         "(b) Pr(λ > 2)",
                         "0.0055",
                         f"{rough_b:.5f}",
-                        f"half the right value is {slips['tail of log']:.4f}, as if the density's factor 1/λ had been applied to the probability",
+                        f"half the right value is {slips['tail of log']:.4f}, as if the density's "
+                        "factor 1/λ had been applied to the probability",
                     ),
                 ]
             ),

@@ -16,7 +16,7 @@ _DRAWS, _LEVEL = 10_000, 0.01
 
 
 def p_value(x: Array, law: Any) -> float:
-    """Kolmogorov's test. A discrete cdf's steps are first filled in at random, which keeps it exact."""
+    """Kolmogorov's test. A discrete cdf's steps are filled in at random, which keeps it exact."""
     steps = law.pmf(x) if figures.is_discrete(law) else 0
     return float(
         stats.kstest(law.cdf(x) - steps * np.random.default_rng(0).random(x.size), "uniform").pvalue
@@ -74,27 +74,29 @@ def page() -> Page:
     passed = sum(p > _LEVEL for p in tests.values())
     return Page(
         "Exercise 8: representations of distributions",
-        f"Of {len(tests)} constructions from simpler variables, {passed} pass a test at the {_LEVEL:.0%} level against the law that they should follow, with {_DRAWS:,} draws each.",
+        f"Of {len(tests)} constructions from simpler variables, {passed} pass a test at the "
+        f"{_LEVEL:.0%} level against the law that they should follow, with {_DRAWS:,} draws each.",
         [
             Heading("The problem"),
             Prose("""
-                Build each named distribution from simpler ones, and check by simulation. Below, Z is
-                standard normal, E is Exponential(1), Ga(α) is Gamma(α, 1), and all terms are
+                Build each named distribution from simpler ones, and check by simulation. Below, Z
+                is standard normal, E is Exponential(1), Ga(α) is Gamma(α, 1), and all terms are
                 independent. In the last case Y is uniform on (0, 1) and X | Y ~ Normal(Y, sd Y).
                 """),
             Heading("Derivation"),
             Prose("""
-                - **Shifts and scales.** If W has density f, then μ + σW has density f((x − μ)/σ)/σ.
-                  That gives the normal and the exponential, and the Gamma's rate.
-                - **Sums.** Moment generating functions multiply. E has 1/(1 − t), so a sum of α has
-                  (1 − t)^(−α), which is Gamma(α, 1). Z² is Gamma(1/2, 1/2), so a sum of k is χ²(k). The
-                  Poisson and the binomial follow likewise. These need whole α, k, θ and m.
-                - **Inverse.** The change of variable x = 1/g, with Jacobian 1/x², turns a Gamma into an
-                  inverse gamma.
-                - **Shares.** In terms of the total and the share of two Gammas, their joint density
-                  factorises, and the share's factor is Beta(α, β). Beta(1, 1) is uniform.
-                - **The ratio.** Given Y, X = Y + YZ, so X/Y = 1 + Z. That does not involve Y, so it is
-                  Normal(1, 1) and independent of Y.
+                - **Shifts and scales.** If W has density f, then μ + σW has density f((x −
+                  μ)/σ)/σ. That gives the normal and the exponential, and the Gamma's rate.
+                - **Sums.** Moment generating functions multiply. E has 1/(1 − t), so a sum of α
+                  has (1 − t)^(−α), which is Gamma(α, 1). Z² is Gamma(1/2, 1/2), so a sum of k is
+                  χ²(k). The Poisson and the binomial follow likewise. These need whole α, k, θ
+                  and m.
+                - **Inverse.** The change of variable x = 1/g, with Jacobian 1/x², turns a Gamma
+                  into an inverse gamma.
+                - **Shares.** In terms of the total and the share of two Gammas, their joint
+                  density factorises, and the share's factor is Beta(α, β). Beta(1, 1) is uniform.
+                - **The ratio.** Given Y, X = Y + YZ, so X/Y = 1 + Z. That does not involve Y,
+                  so it is Normal(1, 1) and independent of Y.
                 """),
             Heading("Draws against the named laws"),
             table(
@@ -114,13 +116,15 @@ def page() -> Page:
             ),
             Figure(
                 figure,
-                f"Histograms of {_DRAWS:,} draws from each generative model, with the density that it should have.",
+                f"Histograms of {_DRAWS:,} draws from each generative model, with the density "
+                "that it should have.",
             ),
             Heading("X / Y is independent of Y"),
             Prose(f"""
-                Their correlation is {np.corrcoef(ratio["x"], ratio["y"])[0, 1]:.3f}, with a standard error
-                of {_DRAWS**-0.5:.3f}. Zero correlation is less than independence, so we also cross their
-                quintiles: a chi-squared test gives p = {independence_p_value(ratio["x"], ratio["y"]):.2f}.
+                Their correlation is {np.corrcoef(ratio["x"], ratio["y"])[0, 1]:.3f}, with a
+                standard error of {_DRAWS**-0.5:.3f}. Zero correlation is less than independence,
+                so we also cross their quintiles: a chi-squared test gives p =
+                {independence_p_value(ratio["x"], ratio["y"]):.2f}.
                 """),
             Figure(
                 scatter,
@@ -128,7 +132,8 @@ def page() -> Page:
             ),
             Heading("Monte Carlo summaries of a standard normal"),
             Prose(
-                f"From {_DRAWS:,} draws. An estimate should be within two standard errors of the exact value about 19 times in 20."
+                f"From {_DRAWS:,} draws. An estimate should be within two standard errors of the "
+                "exact value about 19 times in 20."
             ),
             Table(summaries.rename_axis("summary").reset_index().rename(columns=str.capitalize), 4),
         ],

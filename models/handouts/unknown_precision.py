@@ -53,28 +53,31 @@ def page() -> Page:
     narrow = 1 - rows.sd_ratio["cavi", "mu"]
     return Page(
         "Exercise 4: a normal sample with unknown mean and precision",
-        f"Coordinate ascent gets both means exactly and makes the sd of μ {narrow:.1%} too small; 10,000 Gibbs draws have no bias but a "
-        f"Monte Carlo error of {rows.mcse['gibbs', 'mu']:.2f} sd, and take {seconds['gibbs']['run'] / seconds['cavi']['run']:.0f} times as long.",
+        f"Coordinate ascent gets both means exactly and makes the sd of μ {narrow:.1%} too small; "
+        "10,000 Gibbs draws have no bias but a "
+        f"Monte Carlo error of {rows.mcse['gibbs', 'mu']:.2f} sd, and take "
+        f"{seconds['gibbs']['run'] / seconds['cavi']['run']:.0f} times as long.",
         [
             Heading("The problem"),
             Prose(f"""
-                The data are n = 100 draws from Normal(μ, precision τ), with Σy = {y.sum():.4f} and
-                Σy² = {y @ y:.4f}. The prior is μ | τ ~ Normal(0, precision τ) and τ ~ Gamma(1, 1), by
-                shape and rate. Derive mean-field variational inference and a Gibbs sampler, and
-                compare them for bias and for speed.
+                The data are n = 100 draws from Normal(μ, precision τ), with Σy = {y.sum():.4f}
+                and Σy² = {y @ y:.4f}. The prior is μ | τ ~ Normal(0, precision τ) and τ ~
+                Gamma(1, 1), by shape and rate. Derive mean-field variational inference and a
+                Gibbs sampler, and compare them for bias and for speed.
                 """),
             Heading("Derivation"),
             Prose(f"""
-                The log joint density is ((n + 1)/2) log τ − τ(1 + (Σ(y − μ)² + μ²)/2) and a constant.
-                Write ω = Σy/(n + 1) and α = 1 + (n + 1)/2.
+                The log joint density is ((n + 1)/2) log τ − τ(1 + (Σ(y − μ)² + μ²)/2) and a
+                constant. Write ω = Σy/(n + 1) and α = 1 + (n + 1)/2.
 
-                - **Gibbs.** Read it as a function of one variable at a time:
-                  τ | μ ~ Gamma(α, 1 + (Σ(y − μ)² + μ²)/2) and μ | τ ~ Normal(ω, precision (n + 1)τ).
-                - **Coordinate ascent.** Replace the other variable by its expectation:
-                  q(μ) = Normal(ω, precision ψ) with ψ = (n + 1)α/β, and q(τ) = Gamma(α, β) with
-                  β = 1 + (Σy² − 2ωΣy + (n + 1)(1/ψ + ω²))/2. Repeat until they settle.
-                - **Exactly.** Integrating out μ leaves τ ~ {fits["exact"]["tau"].describe()}, and then
-                  μ ~ {fits["exact"]["mu"].describe()}, by degrees of freedom, location and scale.
+                - **Gibbs.** Read it as a function of one variable at a time: τ | μ ~ Gamma(α, 1
+                  + (Σ(y − μ)² + μ²)/2) and μ | τ ~ Normal(ω, precision (n + 1)τ).
+                - **Coordinate ascent.** Replace the other variable by its expectation: q(μ) =
+                  Normal(ω, precision ψ) with ψ = (n + 1)α/β, and q(τ) = Gamma(α, β) with β = 1 +
+                  (Σy² − 2ωΣy + (n + 1)(1/ψ + ω²))/2. Repeat until they settle.
+                - **Exactly.** Integrating out μ leaves τ ~ {fits["exact"]["tau"].describe()},
+                  and then μ ~ {fits["exact"]["mu"].describe()}, by degrees of freedom, location
+                  and scale.
 
                 pplkit derives the same updates from the model's graph, and reaches the same point.
                 """),
@@ -93,9 +96,10 @@ def page() -> Page:
             Heading("Bias and speed"),
             Prose("""
                 Errors of the means are in posterior sds. Mean-field inference treats μ and τ as
-                independent, so it misses the extra spread that uncertainty in τ gives μ. That bias
-                stays however long it runs, whereas a sampler's error is noise that shrinks with
-                more draws. Stock `pm.fit` takes 10,000 small random steps and stops wherever they end.
+                independent, so it misses the extra spread that uncertainty in τ gives μ. That
+                bias stays however long it runs, whereas a sampler's error is noise that shrinks
+                with more draws. Stock `pm.fit` takes 10,000 small random steps and stops wherever
+                they end.
                 """),
             table(
                 [
@@ -122,7 +126,8 @@ def page() -> Page:
                 ],
             ),
             Prose(
-                "Compiling is building the model's functions. The times leave out the checks, and vary from run to run."
+                "Compiling is building the model's functions. The times leave out the checks, "
+                "and vary from run to run."
             ),
             *every_method(comparison, diagnostics=True),
         ],

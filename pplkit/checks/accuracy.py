@@ -106,9 +106,15 @@ class Errors:
             size[i] + margin[i] <= TOLERANCE,
         )
         if row == 0:
-            message = f"the mean of {label} is {size[i]:.2g} sd too {'high' if self.size[0, i] > 0 else 'low'}"
+            message = (
+                f"the mean of {label} is {size[i]:.2g} sd too "
+                f"{'high' if self.size[0, i] > 0 else 'low'}"
+            )
         elif ratio > 1.5 or 0 < ratio < 1 / 1.5:
-            message = f"the sd of {label} is {max(ratio, 1 / ratio):.1f} times too {'large' if ratio > 1 else 'small'}"
+            message = (
+                f"the sd of {label} is {max(ratio, 1 / ratio):.1f} times too "
+                f"{'large' if ratio > 1 else 'small'}"
+            )
         else:
             message = f"the sd of {label} is {size[i]:.0%} too {'large' if ratio > 1 else 'small'}"
         if passed or size[i] - margin[i] <= TOLERANCE:

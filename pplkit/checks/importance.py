@@ -122,7 +122,10 @@ class Weighted:
         k, n = self.pareto_k, len(self.points)
         # k describes only the shape of the largest weights, so it is moot if they are all slight.
         tame = k <= MAX_K or self.weights.max() < 3 / n
-        heavy = f"the importance weights have {'a light enough' if tame else 'too heavy a'} tail (Pareto k {k:.2f})"
+        heavy = (
+            f"the importance weights have {'a light enough' if tame else 'too heavy a'} tail "
+            f"(Pareto k {k:.2f})"
+        )
         worth = f"{n:,} importance draws are worth {self.ess:,.0f} from the posterior"
         return [
             Check(
@@ -228,7 +231,7 @@ def _cost(target: Target, proposal: Sequence[Component]) -> float:
 def extended(
     target: Target, sample: Weighted, ess: float, rng: np.random.Generator, width: int
 ) -> Weighted:
-    """The sample with more draws, towards that ESS, as far as time and room for `width` columns allow."""
+    """More draws, towards that ESS, as far as time and room for `width` columns allow."""
     have = len(sample.points)
     most = int(
         np.clip(

@@ -137,7 +137,7 @@ def add_peaks(target: Target, peaks: list[Peak], starts: Array, base: Peak) -> b
 
     def at_known(points: Array) -> Array:
         return np.any(
-            [peak.distance(points) < 0.5 for peak in known] or [np.zeros(len(points))], axis=0
+            [peak.distance(points) < 0.5 for peak in known] or [np.zeros(len(points), bool)], axis=0
         )
 
     def gone(points: Array) -> Array:

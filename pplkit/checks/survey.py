@@ -127,7 +127,7 @@ def _sample_modes_check(density: Density, target: Target, chains: Array) -> Chec
 
 
 def cross_checks(density: Density, values: Sequence[Array], columns: Columns) -> list[Check]:
-    """Measure MCMC draws of a hierarchical model's scales against importance sampling of them alone.
+    """Measure MCMC draws of a hierarchy's scales against importance sampling of them alone.
 
     Chains can agree while all keep out of a funnel's neck, which the collapsed density lacks.
     """

@@ -4,14 +4,14 @@ The density is followed far out along rays, and along ridges where other coordin
 conditional mode. If a slice through a generic point does not integrate, the whole does not.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from pplkit.density.concavity import is_concave
 from pplkit.density.model import Density
-from pplkit.density.node import Array, Range, ancestry
+from pplkit.density.node import Array, Node, Range, ancestry
 from pplkit.density.peak import (
     MAX_NEWTON,
     Peak,
@@ -179,7 +179,7 @@ def _distances(logarithmic: bool, sd: float, steps: dict[bool, Array]) -> tuple[
 def _walk(
     target: Target, logarithmic: bool, reach: Array, logp: Array, points: Array
 ) -> _Walk | None:
-    """The part of a walk before the density is zero or cannot be computed, if that is long enough."""
+    """A walk up to where the density is zero or cannot be computed, if that is long enough."""
     kept = int(np.argmin(np.r_[np.isfinite(logp), False]))
     if kept < (4 if logarithmic else 6):
         return None
@@ -229,19 +229,22 @@ def _ridge(target: Target, base: Peak, j: int, sign: int) -> _Walk | None:
     return _walk(target, target.transformed[j], reach, np.array(found), np.array(points))
 
 
-def without_poles(density: Density, moments: Array, values: Callable[[], Sequence[Array]]) -> Array:
-    """Lower `moments` for Deterministics that divide by something whose draws change sign."""
-    moments, free = moments.copy(), {v.name for v in density.variables}
-    for name, (node, _) in density.watch.items():
-        divisors = [
-            (n.args[0], n.size)
-            for n in ([] if name in free else ancestry([node]))
-            if n.kind == "power" and n.data <= -1 and n.args[0].range == Range.ANY
-            if any(not density.by_node[x].discrete for x in n.sources)
-        ]
-        for draws in density.program(divisors)(*(v[:4000] for v in values())) if divisors else []:
-            crosses = (draws.min(axis=0) < 0) & (draws.max(axis=0) > 0)
-            part = density.columns[name][0]
-            aligned = crosses.size == part.stop - part.start
-            moments[part] = np.where(crosses if aligned else crosses.any(), 0, moments[part])
+def divisors(density: Density) -> list[tuple[str, Node]]:
+    """What each Deterministic divides by, where that is continuous and may change sign."""
+    return [
+        (name, node.args[0])
+        for name, (output, _) in density.watch.items()
+        for node in ancestry([output])
+        if node.kind == "power" and node.data <= -1 and node.args[0].range == Range.ANY
+        if not all(density.by_node[x].discrete for x in node.sources)
+    ]
+
+
+def without_poles(density: Density, moments: Array, values: Sequence[Array]) -> Array:
+    """`moments`, with none for a Deterministic that divides by something whose draws cross zero."""
+    moments = moments.copy()
+    for name, node in divisors(density):
+        (draws,) = density.program([(node, node.size)])(*(v[:4000] for v in values))
+        crosses, part = (draws.min(axis=0) < 0) & (draws.max(axis=0) > 0), density.columns[name][0]
+        moments[part] *= ~crosses if crosses.size == moments[part].size else not crosses.any()
     return moments

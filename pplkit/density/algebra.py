@@ -136,6 +136,16 @@ def is_compact(x: Node) -> bool:
     return x.size == 1 or (x.kind == "gather" and 2 * x.args[0].size <= x.size)
 
 
+def is_short_product(x: Node) -> bool:
+    """Whether `x` is a product of few enough factors to take apart, unlike a long loop's."""
+    pending = [x]
+    for _ in range(MAX_DEPTH):
+        pending = [arg for node in pending if node.is_map("mul") for arg in node.args][:MAX_DEPTH]
+        if not pending:
+            return x.is_map("mul")
+    return False
+
+
 def _before_gather(compute: Callable[..., Node], args: tuple[Node, ...]) -> Node | None:
     """f(x[i], y[i]) as f(x, y)[i], where that is less work."""
     long = [arg for arg in args if arg.size > 1]
@@ -234,7 +244,7 @@ def _pow(x: Node, exponent: Node) -> Node | None:
         return x.args[0] ** (x.data * p)
     if x.is_map("exp") and p < 0:
         return apply("exp", p * x.args[0])
-    if x.is_map("mul"):
+    if is_short_product(x):
         a, b = x.args
         if _positive(a, b) or (p.is_integer() and (is_compact(a) or is_compact(b) or a.constant)):
             return a**p * b**p
@@ -252,7 +262,7 @@ def _log(x: Node) -> Node | None:
         return -apply("softplus", -x.args[0])
     if x.kind == "power" and _positive(x.args[0]):
         return x.data * log(x.args[0])
-    if x.is_map("mul") and _positive(*x.args):
+    if is_short_product(x) and _positive(*x.args):
         return log(x.args[0]) + log(x.args[1])
     if x.is_map("add") and x.args[0].equals(1):
         return apply("log1p", x.args[1])

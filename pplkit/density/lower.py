@@ -290,6 +290,10 @@ def _scan(node: Any, *values: Any) -> Any:
     return [indexing.stack(past) for past in histories] + carried
 
 
+def _shape(node: Any, x: Tensor) -> Any:
+    return np.array(x.shape, dtype=np.int64)[getattr(node.op, "i", ...)]
+
+
 def _same(node: Any, x: Tensor, *_: Any) -> Tensor:
     return x
 
@@ -309,8 +313,8 @@ _RULES: dict[str, Callable[..., Any]] = {
         Tensor(switch(tensor(test).node, tensor(a).node, tensor(b).node), tensor(a).shape)
         for a, b in zip(branches[: node.op.n_outs], branches[node.op.n_outs :], strict=True)
     ],
-    "Shape": lambda node, x: np.array(x.shape, dtype=np.int64),
-    "Shape_i": lambda node, x: np.int64(x.shape[node.op.i]),
+    "Shape": _shape,
+    "Shape_i": _shape,
     "TypeCastingOp": _same,
     "SpecifyShape": _same,
     "ScalarFromTensor": _same,

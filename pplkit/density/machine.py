@@ -86,8 +86,8 @@ class Assembler:
             case "gather":
                 self.add(op.GATHER, out, n, self.integers(args[0] + data))
             case "concat":
-                places = [at[arg] + np.arange(arg.size) for arg in node.args]
-                self.add(op.GATHER, out, n, self.integers(np.concatenate(places)))
+                parts = [at[arg] + np.arange(arg.size) for arg in node.args]
+                self.add(op.GATHER, out, n, self.integers(np.concatenate(parts)))
             case "linear":
                 self._linear(data, out, args[0])
             case "take" | "scatter":

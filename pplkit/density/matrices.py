@@ -89,6 +89,6 @@ def solve_values(lower: Array, b: Array, transposed: bool) -> Array:
             out[..., i, :] = (b[..., i, :] - known) / lower[..., i, i, None]
         return out
     lower, b = np.broadcast_to(lower, (*out.shape[:-2], n, n)), np.broadcast_to(b, out.shape)
-    for i in np.ndindex(out.shape[:-2]):
-        out[i] = linalg.blas.dtrsm(1.0, lower[i], b[i], lower=True)
+    for at in np.ndindex(out.shape[:-2]):
+        out[at] = linalg.blas.dtrsm(1.0, lower[at], b[at], lower=True)
     return out

@@ -24,7 +24,7 @@ def improper(density: Density) -> list[Variable]:
 
 
 def unguarded(density: Density) -> list[Variable]:
-    """The variables whose prior is not known to integrate: improper, custom or under a Potential."""
+    """The variables whose prior may not integrate: improper, custom or under a Potential."""
     touched = {x for term in density.terms if term.rv is None for x in term.rows.node.sources}
     return [
         v
@@ -73,7 +73,8 @@ def prior_draws(density: Density, count: int, rng: np.random.Generator) -> list[
     obstacles += [f"the {v.transform} transform of {v.name}" for v in cut_by_transform(density)]
     if obstacles:
         raise NotApplicableError(
-            f"The prior cannot be simulated, because of {obstacles[0]}. State it with proper distributions alone."
+            f"The prior cannot be simulated, because of {obstacles[0]}. State it with proper "
+            "distributions alone."
         )
     values = [np.zeros((count, v.size)) for v in density.variables]
     for i, v in enumerate(density.variables):

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from pplkit.density.algebra import apply, concat, gather, spread, take
+from pplkit.density.foreign import Foreign
 from pplkit.density.linear import linear, scatter
 from pplkit.density.matrices import cholesky, matmul, solve
 from pplkit.density.node import Node, Operand, ancestry, as_node, const, shared
@@ -20,11 +21,11 @@ def substitute(outputs: Sequence[Node], values: Mapping[Node, Operand]) -> list[
     return [new.get(node, node) for node in outputs]
 
 
-def call(operation: object, args: Sequence[tuple[Node, int]], size: int) -> Node:
+def call(operation: Foreign, args: Sequence[tuple[Node, int]], size: int) -> Node:
     """A node that runs `operation.compute` on the full arguments."""
     full = tuple(spread(node, length) for node, length in args)
     if all(arg.constant for arg in full):
-        return const(operation.compute(*(arg.data[None] for arg in full)))  # type: ignore[attr-defined]
+        return const(operation.compute(*(arg.data[None] for arg in full)))
     return shared("call", full, size, operation, id(operation))
 
 

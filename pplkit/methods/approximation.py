@@ -117,9 +117,7 @@ def measured(
     if not any(np.abs((c.mean - own.mean) / c.sd).max(initial=0) < 0.2 for c in start):
         start.append(own)
     sample, fitted = importance_sample(target, start, run.rng), watched_moments(posterior)
-    columns = run.columns(
-        without_poles(density, finite_moments(density), lambda: posterior.sample.free)
-    )
+    columns = run.columns(without_poles(density, finite_moments(density), posterior.sample.free))
     width = columns.moments.size
     for ess in _ESS_STEPS if sample.ess else ():
         sample = extended(target, sample, ess, run.rng, width)

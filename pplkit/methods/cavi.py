@@ -25,6 +25,7 @@ from pplkit.results.checks import Check
 from pplkit.results.fit import Fit
 from pplkit.results.laws import Law, Named, Tabulated
 from pplkit.structure.analysis import structure_of
+from pplkit.structure.families import WithMarginals
 from pplkit.structure.meanfield import (
     FamilyBelief,
     LabelBelief,
@@ -111,7 +112,8 @@ def run_cavi(run: Run) -> Fit:
     run.clock.lap("run")
     if not np.isfinite(elbo[-1]):
         raise NotApplicableError(
-            f"The ELBO is not finite: a factor for one of {', '.join(v.name for v in density.variables)} "
+            "The ELBO is not finite: a factor for one of "
+            f"{', '.join(v.name for v in density.variables)} "
             "is improper, or gives weight to impossible values. Use pk.gibbs."
         )
     posterior = _posterior(
@@ -192,8 +194,9 @@ def _posterior(run: Run, field: MeanField, state: list[Array]) -> Posterior:
             return Named(stats.norm, loc=own[0], scale=np.sqrt(variance))
         if isinstance(belief, LabelBelief):
             return Tabulated(belief.values, np.exp(own[0]).reshape(belief.values.size, -1))
-        if isinstance(belief, FamilyBelief) and (found := belief.family.marginals(*own)):
-            return Named(found[0], **found[1])
+        if isinstance(belief, FamilyBelief) and isinstance(belief.family, WithMarginals):
+            distribution, arguments = belief.family.marginals(*own)
+            return Named(distribution, **arguments)
         return None
 
     return run.posterior(

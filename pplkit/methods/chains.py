@@ -133,3 +133,12 @@ def advance(chains: list[Chain], count: int, record: bool, stops: int = 1) -> tu
             if end in marks:
                 states.append([chain.state for chain in chains])
     return out, np.swapaxes(states, 0, 1)
+
+
+def by_variable(density: Density, states: Array) -> list[Array]:
+    """Each variable's values, a row for each state."""
+    return np.split(
+        states.reshape(-1, states.shape[-1]),
+        np.cumsum([v.size for v in density.variables])[:-1],
+        axis=1,
+    )

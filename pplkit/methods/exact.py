@@ -6,7 +6,7 @@ import numpy as np
 import pymc as pm
 
 from pplkit.checks.survey import finite_moments
-from pplkit.checks.tails import existence, existence_check, without_poles
+from pplkit.checks.tails import divisors, existence, existence_check, without_poles
 from pplkit.density.model import Density
 from pplkit.density.prior import unguarded
 from pplkit.errors import NotApplicableError, TooLargeError
@@ -74,7 +74,8 @@ def plan(density: Density) -> Collapsed:
     if combinations_needed(density, collapsed.rest) > MAX_COMBINATIONS[dim > 0]:
         raise TooLargeError(
             f"{', '.join(v.name for v in density.discrete)} has more than the "
-            f"{MAX_COMBINATIONS[dim > 0]:,} combinations of values that can be summed. Use pk.gibbs."
+            f"{MAX_COMBINATIONS[dim > 0]:,} combinations of values that can be summed. Use "
+            "pk.gibbs."
         )
     return collapsed
 
@@ -105,7 +106,9 @@ def run_exact(run: Run) -> Fit:
     draws = cache(lambda: solution.draws(count, np.random.default_rng(seed)))
     run.clock.lap("run")
     moments = without_poles(
-        density, moments, lambda: solution.draws(4000, np.random.default_rng(0)).free
+        density,
+        moments,
+        solution.draws(4000, np.random.default_rng(0)).free if divisors(density) else [],
     )
     posterior = run.posterior(
         moments,

@@ -44,9 +44,7 @@ def run_importance(run: Run, precision: float = 1.0) -> Fit:
         sample = extended(target, sample, ess, run.rng, moments.size)
         values = reduced.complete(sample.points, run.rng)
         rows = _resampled(sample.weights, run.count(), run.rng)
-        moments = without_poles(
-            density, moments, lambda values=values, rows=rows: [v[rows] for v in values]
-        )
+        moments = without_poles(density, moments, [v[rows] for v in values])
         columns, watched = run.columns(moments), density.watched_values(values)
         heavy = columns.moments < 2
         watched[:, heavy] = watched[:, heavy].argsort(axis=0).argsort(axis=0)

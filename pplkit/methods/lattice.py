@@ -8,7 +8,7 @@ trapezoidal rule.
 from functools import cached_property
 
 import numpy as np
-from scipy import interpolate, special
+from scipy import special
 
 from pplkit.clock import check_time
 from pplkit.density.algebra import gather
@@ -17,8 +17,9 @@ from pplkit.density.program import Program
 from pplkit.density.target import Target
 from pplkit.density.variable import Bijection
 from pplkit.errors import TooLargeError
+from pplkit.methods.curves import EVEN, Curve, stretched
 from pplkit.methods.patches import Patches
-from pplkit.results.laws import Law, invert, weighted_moments
+from pplkit.results.laws import weighted_moments
 
 MAX_DIM = 3
 # By dimension: the error aimed at, the mass allowed at an edge, and the most points.
@@ -26,17 +27,11 @@ _TOLERANCE = {0: 0.0, 1: 1e-10, 2: 1e-9, 3: 2e-3}
 _EDGE = {0: 0.0, 1: 1e-14, 2: 1e-12, 3: 1e-7}
 _MAX_POINTS = {0: 2**22, 1: 2**20, 2: 2**20, 3: 2**20}
 _MAX_WORK = 1e9
-# Lattice coordinates t are even within this many sds, and stretch exponentially beyond.
-_EVEN = 4.0
 _FURTHEST = 400.0
 # Unequal, so that no row of points lies along a diagonal wall, where halving would hide the error.
 _STEPS = np.array([1, 0.9423, 0.8917])
 # The error is estimated on at most this many elements of each quantity.
 _FOLLOWED = 3
-
-
-def _stretched(t: Array) -> Array:
-    return _EVEN * np.sinh(t / _EVEN)
 
 
 class Lattice:
@@ -87,12 +82,10 @@ class Lattice:
     def place(self, patch: Array, t: Array) -> tuple[Array, Array]:
         """The points at lattice coordinates `t`, and the log of the volume that each stands for."""
         roots = self.roots[patch] if len(self.roots) > 1 else self.roots
-        w = self.centres[patch] + np.einsum("...ij,...j->...i", roots, _stretched(t))
+        w = self.centres[patch] + np.einsum("...ij,...j->...i", roots, stretched(t))
         points = self.patches.centres[patch]
         points[:, self.smooth] = self.box.backward(w) if self._boxed else w
-        log_volume = (
-            np.log(np.cosh(t / _EVEN)).sum(axis=1) + np.linalg.slogdet(self.roots)[1][patch]
-        )
+        log_volume = np.log(np.cosh(t / EVEN)).sum(axis=1) + np.linalg.slogdet(self.roots)[1][patch]
         if self._boxed:
             log_volume += self.box.log_slope(w).sum(axis=1)
         return points, log_volume + self._log_share(patch, w)
@@ -188,7 +181,8 @@ class Lattice:
         if not affordable(low, high, step):
             names = ", ".join(v.name for v in self.target.variables)
             raise TooLargeError(
-                f"Quadrature over {names} is past its limit of {self.most:,} points for this model. Use pk.fit."
+                f"Quadrature over {names} is past its limit of {self.most:,} points for this "
+                "model. Use pk.fit."
             )
         self.error, before = self.patches.missed, np.full(d, np.inf)
         for _ in range(60):
@@ -256,7 +250,7 @@ class Lattice:
         return points, self.target.logp(points) + log_volume - self.log_heights[cell]
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
-        """Independent draws: a few Metropolis steps take out the bias of drawing evenly in a cell."""
+        """Independent draws: Metropolis steps take out the bias of drawing evenly in a cell."""
         points, ratios = np.empty((count, self.target.dim)), np.full(count, -np.inf)
         for attempt in range(50):
             proposed, found = (
@@ -268,7 +262,7 @@ class Lattice:
                 break
         return points
 
-    def curve(self, axis: int) -> "Curve":
+    def curve(self, axis: int) -> Curve:
         """The marginal of one continuous coordinate, before the box is mapped back."""
         if self.sheared and axis != self.first:
             return Lattice(self.target, self.patches, self.box, self.moments, axis).curve(axis)
@@ -285,88 +279,3 @@ class Lattice:
             self.roots[kept, axis, axis],
             self.box[axis],
         )
-
-
-class Curve:
-    """A one-dimensional density, as a sum over patches of functions on the lattice's axis."""
-
-    def __init__(
-        self, t: Array, heights: Array, centres: Array, scales: Array, box: Bijection
-    ) -> None:
-        self.centres, self.scales, self.box = centres, scales, box
-        factor = int(np.clip(max(2048, 16_384 // len(heights)) // t.size, 1, 32))
-        # The heights vanish at both ends, so Fourier interpolation is as accurate as the rule.
-        fine = np.fft.irfft(
-            np.fft.rfft(np.pad(heights, ((0, 0), (0, 1 - t.size % 2)))), (t.size | 1) * factor
-        )
-        self.t = t[0] + np.arange(fine.shape[1]) * (t[1] - t[0]) / factor
-        self.pieces = [interpolate.CubicSpline(self.t, row) for row in np.maximum(fine, 0)]
-        self.integrals = [piece.antiderivative() for piece in self.pieces]
-        self.total = sum(float(integral(self.t[-1])) for integral in self.integrals)
-        self.heaviest = int(np.argmax(heights.sum(axis=1)))
-
-    def _t(self, w: Array) -> Array:
-        return _EVEN * np.arcsinh((w - self.centres[:, None]) / (self.scales[:, None] * _EVEN))
-
-    def _below(self, w: Array) -> Array:
-        t = np.clip(self._t(w), self.t[0], self.t[-1])
-        return np.clip(
-            sum(f(row) for f, row in zip(self.integrals, t, strict=True)) / self.total, 0, 1
-        )
-
-    def cdf(self, u: Array) -> Array:
-        w = self.box.forward(u)
-        return self._below(w) if self.box.increasing else 1 - self._below(w)
-
-    def pdf(self, u: Array) -> Array:
-        w = self.box.forward(u)
-        t = self._t(w)
-        inside = (t > self.t[0]) & (t < self.t[-1])
-        t = np.where(inside, t, 0)
-        heights = np.array([f(row) for f, row in zip(self.pieces, t, strict=True)]) * inside
-        found = (heights / (self.scales[:, None] * np.cosh(t / _EVEN))).sum(axis=0) / self.total
-        return np.maximum(found, 0) * np.exp(-self.box.log_slope(np.where(np.isfinite(w), w, 0)))
-
-    def ppf(self, q: Array) -> Array:
-        q = q if self.box.increasing else 1 - q
-        centre, scale = self.centres[self.heaviest], self.scales[self.heaviest]
-        w = invert(
-            lambda w, _: self._below(w),
-            q,
-            np.zeros(q.size),
-            centre + scale * special.ndtri(q),
-            np.full(q.size, scale),
-        )
-        return self.box.backward(w)
-
-
-class Integrated(Law):
-    """The unconstrained coordinates of one variable, each by its own `Curve`."""
-
-    family = "quadrature"
-
-    def __init__(self, lattice: Lattice, axes: Array) -> None:
-        self.lattice, self.axes = lattice, axes
-        self._curves: dict[int, Curve] = {}
-
-    def _each(self, method: str, x: Array, i: Array) -> Array:
-        out = np.empty(x.size)
-        for element in np.unique(i):
-            if element not in self._curves:
-                self._curves[element] = self.lattice.curve(self.axes[element])
-            out[i == element] = getattr(self._curves[element], method)(x[i == element])
-        return out
-
-    def moments(self) -> tuple[Array, Array]:
-        return weighted_moments(
-            self.lattice.points[:, self.lattice.smooth[self.axes]], self.lattice.weights
-        )
-
-    def density(self, x: Array, i: Array) -> Array:
-        return self._each("pdf", x, i)
-
-    def cdf(self, x: Array, i: Array) -> Array:
-        return self._each("cdf", x, i)
-
-    def ppf(self, q: Array, i: Array) -> Array:
-        return self._each("ppf", q, i)

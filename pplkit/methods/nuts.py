@@ -108,7 +108,7 @@ def run_nuts(run: Run, tune: int = 500, chains: int = 4, target_accept: float = 
         points, stats = sampler.sample(draws, tune, chains, target_accept, run.seed())
         values = density.natural(points.reshape(-1, target.dim))
         run.clock.lap("run")
-        moments = without_poles(density, moments, lambda values=values: values)
+        moments = without_poles(density, moments, values)
         watched = density.watched_values(values).reshape(chains, draws, -1)
         mixing = mcmc_checks(watched, run.columns(moments), "take more draws, or reparameterise")
         remedy = "raise target_accept, or use a non-centred parameterisation"

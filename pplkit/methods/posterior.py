@@ -1,7 +1,7 @@
 """A fit's draws and marginals, made when they are first asked for."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,9 +15,10 @@ from pplkit.density.model import Density
 from pplkit.density.node import Array
 from pplkit.density.program import Program
 from pplkit.errors import InputError
-from pplkit.results.laws import Law, Sampled
+from pplkit.results.laws import Law
 from pplkit.results.marginal import Marginal
 from pplkit.results.naming import Naming
+from pplkit.results.sampled import Sampled
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class Draws:
         missing = [v.name for v in self.density.variables if v.name not in self.values]
         if missing:
             raise InputError(
-                f"{purpose} needs every free variable, and {', '.join(missing)} was not stored. Fit again without var_names."
+                f"{purpose} needs every free variable, and {', '.join(missing)} was not stored. "
+                "Fit again without var_names."
             )
         return self
 
@@ -143,8 +145,20 @@ class Posterior:
             self._marginals[name] = Marginal(name, law, ids, finite)
         return self._marginals[name]
 
+    def thinned(self, count: int) -> "Posterior":
+        """With `count` evenly spaced draws of each chain in `idata`; marginals keep them all."""
+        whole = self.draws
+        length = len(whole) // whole.chains
+        kept = np.arange(count) * length // count
+        rows = (np.arange(whole.chains)[:, None] * length + kept).ravel()
+        fewer = replace(whole, values={name: x[rows] for name, x in whole.values.items()})
+        stats = {name: x[:, kept] for name, x in self.sample_stats.items()}
+        return replace(
+            self, make_draws=lambda: fewer, make_sample=lambda: whole, sample_stats=stats
+        )
+
     def effective_size(self, name: str, elements: Array | None = None) -> Array:
-        """How many independent draws each element's marginal is worth; infinite if it is analytic."""
+        """How many independent draws each marginal is worth; infinite if it is analytic."""
         size = self.naming.size(name) if elements is None else elements.size
         if self.marginal(name).family != "draws":
             return np.full(size, np.inf)
@@ -171,7 +185,7 @@ class Posterior:
         observed = {
             rv.name: value for rv, value in density.observed.items() if rv not in density.seen
         }
-        sources = {value for value in density.graphs.observed.values()}
+        sources = set(density.graphs.observed.values())
         constant = {
             v.name: density.data[v]
             for v in density.graphs.data

@@ -108,7 +108,8 @@ class Run:
         sizes = {name: self.naming.size(name) for name in names}
         if rows * sum(sizes.values()) > MAX_STORED:
             raise TooLargeError(
-                f"{rows:,} draws of {sum(sizes.values()):,} elements, mostly {max(sizes, key=sizes.__getitem__)}, "
+                f"{rows:,} draws of {sum(sizes.values()):,} elements, mostly "
+                f"{max(sizes, key=sizes.__getitem__)}, "
                 f"are past the limit of {MAX_STORED:,} stored numbers. Ask for fewer draws, or use "
                 "pk.gibbs with var_names, which stores only those."
             )

@@ -1,4 +1,4 @@
-"""Exact posteriors: conjugate variables given the rest, and the rest in closed form or on a lattice."""
+"""Exact posteriors: conjugate variables given the rest, and the rest by formula or lattice."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,7 +12,8 @@ from pplkit.checks.modes import modes_of
 from pplkit.density.node import Array, Node, const
 from pplkit.density.program import Program
 from pplkit.density.variable import Variable
-from pplkit.methods.lattice import Integrated, Lattice
+from pplkit.methods.curves import Integrated
+from pplkit.methods.lattice import Lattice
 from pplkit.methods.patches import find_patches, walls
 from pplkit.methods.posterior import Draws, Stratified
 from pplkit.results.checks import Check
@@ -20,7 +21,7 @@ from pplkit.results.fit import Evidence
 from pplkit.results.laws import Law, Mapped, Mixed, Named, weighted_moments
 from pplkit.structure.collapse import Collapsed
 from pplkit.structure.conditionals import Conjugate
-from pplkit.structure.families import Wishart
+from pplkit.structure.families import Wishart, WithMarginals
 
 # The most error at which quadrature is trusted: a tenth of the promise.
 MAX_ERROR = 0.01
@@ -81,12 +82,14 @@ class Solution(ABC):
         collapsed, value = self.collapsed, self.density.quantities[name]
         if all(self.density.by_node[x] in collapsed.rest for x in value.node.sources):
             return self._own_law(name, sample)
-        conditional = collapsed.owner.get(self.density.by_node.get(value.node))  # type: ignore[arg-type]
+        variable = self.density.by_node.get(value.node)
+        conditional = variable and collapsed.owner.get(variable)
         if isinstance(conditional, Conjugate) and value.size == value.node.size:
             family = conditional.family
             outputs = list(zip(family.parameters, family.sizes, strict=True))
-            if not isinstance(family, Wishart):
+            if isinstance(family, WithMarginals):
                 return self.mixture(outputs, family.marginals)
+            assert isinstance(family, Wishart)
             means, variances = family.moments(*collapsed.evaluate(outputs, self.points))
             mean, spread = weighted_moments(means, self.weights)
             return sample().law(name, lambda: (mean, np.sqrt(spread**2 + self.weights @ variances)))
@@ -97,7 +100,7 @@ class Solution(ABC):
 
 
 class ClosedForm(Solution):
-    """Every variable is collapsed, but for the scale of a Normal-Gamma or Normal-inverse-gamma model."""
+    """Everything is collapsed but the scale, if any, of a Normal-(inverse-)Gamma model."""
 
     def __init__(self, collapsed: Collapsed) -> None:
         super().__init__(collapsed)
@@ -118,7 +121,10 @@ class ClosedForm(Solution):
         lost = -float(
             np.log10(self.collapsed.evaluate([(self.collapsed.soundness, 1)], self.points)[0][0, 0])
         )
-        message = f"the closed form matches the model's log density, and loses {abs(lost):.0f} of 16 digits to rounding"
+        message = (
+            f"the closed form matches the model's log density, and loses {abs(lost):.0f} of 16 "
+            "digits to rounding"
+        )
         return [
             Check(
                 "closed form", lost <= 13, abs(lost), 13, message, "centre and scale the predictors"
@@ -142,11 +148,11 @@ class ClosedForm(Solution):
             return None
         distribution, arguments = self.scale.marginals(
             *(p.data[None] for p in self.scale.parameters)
-        )  # type: ignore[misc]
+        )
         return Named(distribution, **arguments)
 
     def normal_law(self, mean: Node, variance: Node, size: int) -> Law | None:
-        """Student's t, if the variance is in proportion to the model's and the mean is free of it."""
+        """Student's t, if the variance is in proportion to the model's and the mean is fixed."""
         if not (self.scale and (mean.sources or variance.sources)):
             return super().normal_law(mean, variance, size)
         centre = self.scale.centre().data[0]
@@ -194,7 +200,7 @@ class Quadrature(Solution):
                 "use pk.fit",
             )
         ]
-        complete = self.target.discrete.any() or modes_of(self.density, self.target).complete
+        complete = bool(self.density.discrete) or modes_of(self.density, self.target).complete
         count = len(self.lattice.centres)
         message = (
             f"each of the {count} modes found was integrated"
@@ -242,6 +248,10 @@ class Quadrature(Solution):
         axes = np.searchsorted(
             self.lattice.smooth, np.arange(self.target.dim)[self.target.slices[variable]]
         )
-        law = Mapped(Integrated(self.lattice, axes), variable.bijection, on_grid.moments)
+        law = Mapped(
+            Integrated(lambda i: self.lattice.curve(int(axes[i]))),
+            variable.bijection,
+            on_grid.moments,
+        )
         law.family = "quadrature"
         return law

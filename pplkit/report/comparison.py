@@ -43,7 +43,7 @@ class _Element:
 def _worst_elements(
     comparison: Any, count: int, names: Sequence[str] | None = None
 ) -> dict[str, tuple[str, int]]:
-    """By label, the variable and position of the elements with the largest errors, in model order."""
+    """By label, the variable and position of the worst elements, in the model's order."""
     naming = next(iter(comparison.fits.values())).naming
     if unknown := [name for name in names or [] if name not in comparison.reference]:
         raise InputError(
@@ -106,7 +106,10 @@ def _verdicts(comparison: Any) -> Table:
 def _errors(comparison: Any) -> list[Block]:
     table = comparison.table[comparison.table.method.isin(comparison.fits)]
     count = table.variable.nunique()
-    note = "Errors are in the reference's sds. The distance is the greatest gap between the two cdfs, and MCSE is the Monte Carlo error of the mean."
+    note = (
+        "Errors are in the reference's sds. The distance is the greatest gap between the two "
+        "cdfs, and MCSE is the Monte Carlo error of the mean."
+    )
     rows = table
     if count > _TABLE_ELEMENTS:
         rows = table.loc[
@@ -171,7 +174,10 @@ def _diagnostics(comparison: Any) -> list[Block]:
     blocks: list[Block] = []
     traces = {name: fit.elbo for name, fit in comparison.fits.items() if fit.elbo is not None}
     if traces:
-        caption = "The ELBO as each variational method converges. Its gap to the log evidence is the divergence of the fit from the posterior."
+        caption = (
+            "The ELBO as each variational method converges. Its gap to the log evidence is the "
+            "divergence of the fit from the posterior."
+        )
         blocks.append(Figure(figures.elbo_figure(traces, comparison.log_evidence), caption))
     elements = _worst_elements(comparison, _DIAGNOSED)
     for method, fit in comparison.fits.items():
@@ -209,7 +215,8 @@ def comparison_blocks(
     blocks: list[Block] = [
         Heading("Verdicts"),
         Text(
-            "Trusted means that every mean is within 0.1 posterior sd and every sd within 10%. Each method reaches its verdict by its own checks, without the reference."
+            "Trusted means that every mean is within 0.1 posterior sd and every sd within 10%. "
+            "Each method reaches its verdict by its own checks, without the reference."
         ),
         _verdicts(comparison),
     ]
@@ -223,6 +230,9 @@ def comparison_blocks(
     )
     method, checks = replicates
     if checks:
-        caption = f"The data among data sets simulated from the {method} fit. Many points outside the band would show that the model does not suit them."
+        caption = (
+            f"The data among data sets simulated from the {method} fit. Many points outside the "
+            "band would show that the model does not suit them."
+        )
         blocks += [Heading("Predictive check"), Figure(figures.predictive_figure(checks), caption)]
     return blocks + (_diagnostics(comparison) if diagnostics else [])

@@ -41,7 +41,7 @@ class Text:
 
 @dataclass(frozen=True)
 class Prose:
-    """Markdown from the page's author, with x^a and x^(a + b) for powers. Never for users' names."""
+    """The author's Markdown, with x^a and x^(a + b) for powers. Never for users' names."""
 
     source: str
     kind = "prose"

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-# The promise behind `trusted`: the error of every mean in posterior sds, and of every sd as a share.
+# The promise behind `trusted`: the error of each mean in posterior sds, and of each sd as a share.
 TOLERANCE = 0.1
 
 

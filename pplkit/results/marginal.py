@@ -108,7 +108,7 @@ class Marginal:
         return self.ppf((1 - confidence) / 2), self.ppf((1 + confidence) / 2)
 
     def rvs(self, size: int | tuple[int, ...] | None = None, random_state: Any = None) -> Any:
-        """Draws of shape (*size, *shape), each element independently. Joint draws are in `idata`."""
+        """Draws of shape (*size, *shape), independent by element. Joint draws are in `idata`."""
         lead = () if size is None else tuple(np.atleast_1d(size))
         draws = self.ppf(np.random.default_rng(random_state).random(lead + self.shape))
         return draws.astype(int) if self.discrete else draws

@@ -23,8 +23,8 @@ class Naming:
         shape = self.shapes[name]
         if not shape:
             return name
-        dims = [*self.dims.get(name, ()), *[None] * len(shape)]
-        index = np.unravel_index(element, shape)
+        dims: list[Any] = [*self.dims.get(name, ()), *[None] * len(shape)]
+        index = map(int, np.unravel_index(element, shape))
         parts = (
             self.coords[d][i] if d in self.coords else i for d, i in zip(dims, index, strict=False)
         )

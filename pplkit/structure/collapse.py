@@ -12,7 +12,7 @@ from pplkit.density.rewrite import substitute
 from pplkit.density.target import Target
 from pplkit.structure.analysis import Structure
 from pplkit.structure.conditionals import Conditional, Conjugate, Gaussian
-from pplkit.structure.families import Family
+from pplkit.structure.families import Gamma, InverseGamma, WithMarginals
 from pplkit.structure.links import Affine, LinkError, affine_link
 
 # A pivot below this share of its diagonal element is all rounding error.
@@ -58,7 +58,7 @@ class Collapsed:
 
     @cached_property
     def target(self) -> Target:
-        """The watched values are taken one conditional sd off centre, so that they show its growth."""
+        """Watched values are taken one conditional sd off centre, so that they show its growth."""
         shifted = dict(self.centres)
         for block in self.blocks:
             for v in block.variables:
@@ -107,8 +107,8 @@ class Collapsed:
             return None
 
     @cached_property
-    def scale_family(self) -> Family | None:
-        """The marginal of the one remaining variable, if this is a Normal-Gamma or Normal-inverse-gamma model."""
+    def scale_family(self) -> WithMarginals | None:
+        """The marginal of the one variable left, if this is a Normal-(inverse-)Gamma model."""
         conditional = self.structure.conditionals.get(self.rest[0]) if len(self.rest) == 1 else None
         dependent = [c for c in self.conditionals if c.sources]
         if not isinstance(conditional, Conjugate) or conditional.name not in (
@@ -122,7 +122,7 @@ class Collapsed:
             or not isinstance(block := dependent[0], Gaussian)
         ):
             return None
-        # The block's terms are affine in the precision, so two values show if they are proportional.
+        # The terms are affine in the precision, so two values show if they are proportional.
         x, (shape, rate) = (
             self.rest[0].node,
             substitute(conditional.family.parameters, self.centres),
@@ -137,7 +137,7 @@ class Collapsed:
         *terms, shapes, rates = Program([x], outputs)(values)
         if not all(np.allclose(term[1] * 2.0**40, term[0], rtol=1e-10, atol=0) for term in terms):
             return None
-        family = type(conditional.family)
+        family = Gamma if conditional.name == "Gamma" else InverseGamma
         return family(self.rest[0].shape, [const(shapes[0] - block.dim / 2), const(rates[0])])
 
 

@@ -139,7 +139,7 @@ def _independent_set(precision: Precision) -> Array | None:
     rows, columns = rows[rows != columns], columns[rows != columns]
     degree = np.bincount(np.concatenate([rows, columns]), minlength=dim)
     rank = degree + np.random.default_rng(0).random(dim)
-    gone = degree <= max(2 * degree.min(), 4)
+    gone = degree <= max(2 * int(degree.min()), 4)
     gone[np.where(rank[rows] > rank[columns], rows, columns)] = False
     fill = (degree[gone] ** 2).sum()
     return None if dim > 2 and (gone.sum() < max(2, dim / 50) or fill > dim**3 / 6) else gone

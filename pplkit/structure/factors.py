@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from pplkit.density import matrices
-from pplkit.density.algebra import apply, gather, log, restrict, spread, take
+from pplkit.density.algebra import apply, gather, is_short_product, log, restrict, spread, take
 from pplkit.density.foreign import Tensor
 from pplkit.density.indexing import broadcast, tensor
 from pplkit.density.linear import fewer_squares, fold, summing, total
@@ -260,7 +260,7 @@ def split_scale(node: Node) -> tuple[Node, Node]:
         vector, scalar = split_scale(node.args[0])
         if vector.constant:
             return rebuild(node, [vector]), scalar ** (exponent or -1.0)
-    if node.is_map("mul") or node.kind == "matmul":
+    if is_short_product(node) or node.kind == "matmul":
         (a, first), (b, second) = (split_scale(arg) for arg in node.args)
         return rebuild(node, [a, b]), first * second
     if node.kind == "concat":

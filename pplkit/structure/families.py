@@ -63,23 +63,24 @@ class Family(ABC):
     def near(self, x: Array) -> list[Array]:
         """Parameters that put the mass close to `x`."""
 
-    @abstractmethod
-    def marginals(self, *parameters: Array) -> Law | None:
-        """The law of each element, for rows of parameter values."""
-
     def centre(self) -> Node:
         """A point well inside the mass."""
         return self.expected(1.0)
 
-    def is_proper(self, *parameters: Array) -> bool:
-        return all((p > 0).all() and np.isfinite(p).all() for p in parameters)
+
+class WithMarginals(Family):
+    """A family whose elements each follow one of SciPy's distributions."""
+
+    @abstractmethod
+    def marginals(self, *parameters: Array) -> Law:
+        """The law of each element, for rows of parameter values."""
 
 
 # How concentrated `near` is: as if this many observations had been seen.
 _MANY = 100.0
 
 
-class Gamma(Family):
+class Gamma(WithMarginals):
     name = "Gamma"
 
     @classmethod
@@ -103,7 +104,7 @@ class Gamma(Family):
         return stats.gamma, {"a": parameters[0], "scale": 1 / parameters[1]}
 
 
-class InverseGamma(Family):
+class InverseGamma(WithMarginals):
     name = "InverseGamma"
 
     @classmethod
@@ -130,7 +131,7 @@ class InverseGamma(Family):
         return stats.invgamma, {"a": parameters[0], "scale": parameters[1]}
 
 
-class Beta(Family):
+class Beta(WithMarginals):
     name = "Beta"
 
     @classmethod
@@ -157,7 +158,7 @@ class Beta(Family):
         return stats.beta, {"a": parameters[0], "b": parameters[1]}
 
 
-class Dirichlet(Family):
+class Dirichlet(WithMarginals):
     name = "Dirichlet"
 
     def _totals(self, x: Node) -> Node:
@@ -229,18 +230,12 @@ class Wishart(Family):
         dof = _MANY + self.shape[-1]
         return [np.array([dof]), dof * np.linalg.inv(x.reshape(self.shape[-2:])).ravel()]
 
-    def marginals(self, *parameters: Array) -> None:
-        """Off the diagonal these are not among SciPy's distributions."""
-
     def moments(self, dof: Array, inverse_scale: Array) -> tuple[Array, Array]:
         """The mean and variance of each element."""
         scale = np.linalg.inv(inverse_scale.reshape(-1, *self.shape[-2:]))
         diagonal = np.diagonal(scale, axis1=1, axis2=2)
         spreads = scale**2 + diagonal[:, :, None] * diagonal[:, None]
         return dof * scale.reshape(len(dof), -1), dof * spreads.reshape(len(dof), -1)
-
-    def is_proper(self, *parameters: Array) -> bool:
-        return bool((parameters[0] > self.shape[-1] - 1).all())
 
 
 FAMILIES: dict[str, type[Family]] = {

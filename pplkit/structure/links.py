@@ -200,7 +200,7 @@ class Affine:
 
 
 def prove_affine(output: Node, x: Node) -> bool:
-    """Raise unless `output` is affine in `x`; return whether a discrete variable selects from it."""
+    """Raise unless `output` is affine in `x`; return whether another variable selects in it."""
     selected = False
     for node in ancestry([output], through=[x])[1:]:
         varies = [x in arg.sources for arg in node.args]

@@ -27,7 +27,7 @@ from pplkit.structure.links import LinkError, affine_link, blocked_by, power_lin
 
 
 class Belief(ABC):
-    """One variable's factor of the approximation. `state` are the inputs that hold its parameters."""
+    """One variable's factor of the approximation. The inputs in `state` are its parameters."""
 
     variable: Variable
     state: list[Node]
@@ -108,12 +108,11 @@ class MeanField:
         try:
             self._alone = {v: Gaussian([v], self.pieces) for v in normal}
             for v, conditional in structure.conditionals.items():
-                is_family = isinstance(conditional, Conjugate)
                 self.beliefs[v.node] = (
                     FamilyBelief(conditional)
-                    if is_family
+                    if isinstance(conditional, Conjugate)
                     else NormalBelief(v, self._alone[v].precision.keys)
-                )  # type: ignore[arg-type]
+                )
             self.state = [x for belief in self.beliefs.values() for x in belief.state]
             self.step, self.elbo = self._compose()
         except LinkError as error:
@@ -212,7 +211,7 @@ class MeanField:
         return rest + link.gate * link.exponent * (statistic + np.log(2))
 
     def _expect_product(self, a: Node, b: Node, size: int, belief: Belief) -> Node:
-        """Of two expressions affine in a normal variable: their product at its mean, plus covariance."""
+        """Of two terms affine in a normal: their product at its mean, plus their covariance."""
         assert isinstance(belief, NormalBelief)
         x = belief.variable.node
         left, right = (affine_link(side, {x: 0}).widened(size) for side in (a, b))

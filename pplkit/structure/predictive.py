@@ -65,7 +65,7 @@ FAMILIES = {child for _, child in _COMPOUNDS}
 def compound(
     collapsed: Collapsed, family: str, parameters: dict[str, Node], size: int
 ) -> Compound | None:
-    """For a child of that family, given the variables that are not collapsed; None if there is none."""
+    """For a child of that family, given the variables not collapsed; None if there is none."""
     by_node = collapsed.density.by_node
     reads = {
         name: {by_node[x] for x in node.sources} & set(collapsed.owner)

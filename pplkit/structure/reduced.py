@@ -93,7 +93,7 @@ class Reduced:
         return np.hstack([np.empty((len(values[0]), 0)), *program(*values)])
 
     def centre(self, point: Array) -> Array:
-        """All the free coordinates, with those that were integrated out at their conditional centre."""
+        """All free coordinates, those that were integrated out at their conditional centre."""
         if not self.collapsed:
             return point
         outputs = [

@@ -75,14 +75,24 @@ class Calibration:
         count = len(self.ranks)
         if self.failures:
             cause, times = Counter(self.failures.values()).most_common(1)[0]
-            return f"not shown to be calibrated: {len(self.failures)} of {count} replications of {self.method} failed, {times} of them with {cause}"
+            return (
+                f"not shown to be calibrated: {len(self.failures)} of {count} replications of "
+                f"{self.method} failed, {times} of them with {cause}"
+            )
         if self._rejected.empty:
-            return f"calibrated: {count} replications of {self.method} show no departure from uniform ranks"
+            return (
+                f"calibrated: {count} replications of {self.method} show no departure from "
+                "uniform ranks"
+            )
         label, worst = next(self._rejected.iterrows())
-        return f"not calibrated: the 90% intervals of {self.method} cover {label} {worst['coverage_90%']:.0%} of the time, and its ranks are not uniform (p = {worst.p_value:.1g})"
+        return (
+            f"not calibrated: the 90% intervals of {self.method} cover {label} "
+            f"{worst['coverage_90%']:.0%} of the time, and its ranks are not uniform (p = "
+            f"{worst.p_value:.1g})"
+        )
 
     def plot(self) -> Any:
-        """ArviZ's ECDF difference plot of the ranks, for the least uniform elements, as a matplotlib figure."""
+        """A matplotlib figure of ArviZ's ECDF plot, for the elements with least uniform ranks."""
         from pplkit.report.diagnostics import ecdf_figure
 
         if len(self.failures) > len(self.ranks) - 2:
@@ -93,14 +103,18 @@ class Calibration:
         )
 
     def __repr__(self) -> str:
-        return f"{self.verdict}\n{self.table.round(3).to_string(max_rows=20)}\n{self.untrusted} fits were not trusted"
+        return (
+            f"{self.verdict}\n{self.table.round(3).to_string(max_rows=20)}\n{self.untrusted} fits "
+            "were not trusted"
+        )
 
     def _repr_html_(self) -> str:
-        return f"<p><strong>{html.escape(self.verdict)}</strong></p>{self.table.round(3).to_html(max_rows=20)}"
+        table = self.table.round(3).to_html(max_rows=20)
+        return f"<p><strong>{html.escape(self.verdict)}</strong></p>{table}"
 
 
 def _uniformity(column: pd.Series) -> float:
-    """Kolmogorov's test sees a shift and a chi-squared test sees a wrong width; both are allowed for."""
+    """The joint p-value of Kolmogorov's test, for a shift, and a chi-squared, for the width."""
     ranks = column.dropna().to_numpy()
     if not ranks.size:
         return 1.0
@@ -217,7 +231,8 @@ def _unpickled(payload: bytes) -> pm.Model:
 
 
 def _simulated(density: Density, rng: np.random.Generator) -> tuple[list[Array], dict[Any, Array]]:
-    truth, data = prior_draws(density, 1, rng), {}
+    truth = prior_draws(density, 1, rng)
+    data: dict[Any, Array] = {}
     for rv, value in density.observed.items():
         data[rv] = (
             simulate(density, rv, value.shape, truth, rng, data)

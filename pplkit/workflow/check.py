@@ -82,7 +82,8 @@ def as_tree(idata: Any, seed: int) -> Any:
         idata = xr.DataTree.from_dict({"posterior": idata})
     if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
         raise InputError(
-            f"Expected a DataTree with a posterior group, or a netCDF file; got a {type(idata).__name__}."
+            "Expected a DataTree with a posterior group, or a netCDF file; got a "
+            f"{type(idata).__name__}."
         )
     return idata
 
@@ -92,14 +93,15 @@ def _read(run: Run, posterior: Any) -> Draws:
     for v in run.density.variables:
         if v.name not in posterior:
             raise InputError(
-                f"The posterior has no draws of {v.name}. It has: {', '.join(map(str, posterior.data_vars))}."
+                f"The posterior has no draws of {v.name}. It has: "
+                f"{', '.join(map(str, posterior.data_vars))}."
             )
         array = posterior[v.name]
         if not {"chain", "draw"} <= set(array.dims):
             raise InputError(
                 f"The draws of {v.name} need the dimensions chain and draw; they have {array.dims}."
             )
-        dims = [dim for dim in run.naming.dims.get(v.name, ()) if dim in array.dims]
+        dims = [dim for dim in run.naming.dims.get(v.name, ()) if dim and dim in array.dims]
         array = array.transpose("chain", "draw", *(dims if len(dims) == len(v.shape) else [...]))
         if array.shape[2:] != v.shape:
             raise InputError(
@@ -124,7 +126,7 @@ def run_check(run: Run, idata: Any, budget: float | None = DEFAULT_BUDGET) -> Fi
     density, tree = run.density, as_tree(idata, run.seed())
     draws = _read(run, tree["posterior"].to_dataset())
     run.clock.lap("compile")
-    moments = without_poles(density, finite_moments(density), lambda: draws.free)
+    moments = without_poles(density, finite_moments(density), draws.free)
     columns, values = run.columns(moments), density.watched_values(draws.free)
     stats = tree["sample_stats"].to_dataset() if "sample_stats" in tree.children else {}
     checks = []
@@ -140,7 +142,10 @@ def run_check(run: Run, idata: Any, budget: float | None = DEFAULT_BUDGET) -> Fi
     try:
         reference = _reference(run, budget)
     except NoTrustedFitError as error:
-        why = f"no trusted fit was found to measure against ({error.attempts[-1].outcome.rstrip('.')})"
+        why = (
+            "no trusted fit was found to measure against "
+            f"({error.attempts[-1].outcome.rstrip('.')})"
+        )
         accuracy = [
             Check(
                 "mean error",

@@ -20,15 +20,12 @@ from pplkit.errors import InputError, NotApplicableError, NoTrustedFitError, Ppl
 from pplkit.methods.run import Names, Run, Seed
 from pplkit.results.fit import Fit
 from pplkit.workflow.check import run_check
+from pplkit.workflow.measure import error_table
 from pplkit.workflow.methods import METHODS, method_named
 from pplkit.workflow.predict import replicates
 
 if TYPE_CHECKING:
     from pplkit.report.page import Block
-
-# Distributions are compared at points spread evenly between these quantiles of the reference.
-_KNOTS = np.array([0.001, 0.05, 0.5, 0.95, 0.999])
-_POINTS = 20_000
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,7 +93,7 @@ class Comparison:
         return f"Here you can trust {_listed(trusted)}, {rest} {worst}."
 
     def plot(self, var_names: Sequence[str] | str | None = None) -> Any:
-        """A matplotlib figure of each method's density over the reference; by default of the six worst elements."""
+        """A matplotlib figure of densities over the reference; by default, the six worst."""
         from pplkit.report.comparison import densities
 
         return densities(self, [var_names] if isinstance(var_names, str) else var_names)
@@ -232,8 +229,8 @@ def compare(
         if not set(names) <= set(given):
             title, best = _best(reference, wanted, fits, refusals, solve)
             titles.append(title)
-        laws = {name: given[name] if name in given else best[name] for name in names}  # type: ignore[index]
-        table = _table(run, wanted, fits, refusals, laws, thresholds)
+        laws = {name: best[name] if best and name not in given else given[name] for name in names}
+        table = error_table(run, wanted, fits, refusals, laws, thresholds)
     exact = best.log_evidence if best and best.method == "exact" else None
     return Comparison(
         table, fits, refusals, laws, " and ".join(titles), getattr(reference, "log_evidence", exact)
@@ -260,7 +257,8 @@ def _wanted(methods: Any) -> dict[str, Any]:
 def _require_known(run: Run, what: str, names: Any) -> None:
     if unknown := [name for name in names if name not in run.density.watch]:
         raise InputError(
-            f"{what} names {unknown[0]!r}, which is not among the model's variables: {', '.join(run.density.watch)}."
+            f"{what} names {unknown[0]!r}, which is not among the model's variables: "
+            f"{', '.join(run.density.watch)}."
         )
 
 
@@ -280,7 +278,8 @@ def _given(run: Run, reference: Any) -> dict[str, Any]:
         return {}
     if not isinstance(reference, Mapping):
         raise InputError(
-            "reference must be a Fit, a method's name, or a dict of SciPy distributions by variable."
+            "reference must be a Fit, a method's name, or a dict of SciPy distributions by "
+            "variable."
         )
     _require_known(run, "reference", reference)
     for name, law in reference.items():
@@ -290,7 +289,8 @@ def _given(run: Run, reference: Any) -> dict[str, Any]:
             )
         if np.shape(law.ppf(0.5)) not in ((), run.naming.shapes[name]):
             raise InputError(
-                f"{name} has shape {run.naming.shapes[name]}, but its reference has {np.shape(law.ppf(0.5))}."
+                f"{name} has shape {run.naming.shapes[name]}, but its reference has "
+                f"{np.shape(law.ppf(0.5))}."
             )
     return dict(reference)
 
@@ -323,119 +323,3 @@ def _best(
             f"No method gave a reference to compare with: {' '.join(refusals.values())}"
         )
     return f"{found[0].method} (itself not trusted)", found[0]
-
-
-def _table(
-    run: Run,
-    wanted: dict[str, Any],
-    fits: dict[str, Fit],
-    refusals: dict[str, str],
-    laws: dict[str, Any],
-    thresholds: dict[str, list[float]],
-) -> pd.DataFrame:
-    total = sum(run.naming.size(name) for name in laws)
-    references = {
-        name: _Reference.of(law, run.naming.shapes[name], total) for name, law in laws.items()
-    }
-    frames = []
-    for label in wanted:
-        check_time()
-        if label in refusals:
-            frames.append(
-                pd.DataFrame(
-                    {
-                        "method": label,
-                        "variable": [""],
-                        "trusted": False,
-                        "verdict": f"does not apply: {refusals[label]}",
-                    }
-                )
-            )
-            continue
-        fit = fits[label]
-        for name in filter(fit.__contains__, laws):
-            columns: dict[str, Any] = {
-                "method": label,
-                "variable": run.naming.labels(name),
-                "trusted": fit.trusted,
-                "verdict": fit.verdict,
-            }
-            columns |= references[name].measure(fit, name, thresholds.get(name, []))
-            columns |= {
-                "log_evidence": np.nan if fit.log_evidence is None else fit.log_evidence,
-                "seconds": np.nan if fit.method == "external" else sum(fit.seconds.values()),
-            }
-            frames.append(pd.DataFrame(columns))
-    table = pd.concat(frames, ignore_index=True)
-    always = [
-        "mean",
-        "sd",
-        "mean_error",
-        "sd_ratio",
-        "q05_error",
-        "q95_error",
-        "distance",
-        "mcse",
-        "log_evidence",
-        "seconds",
-    ]
-    first = ["method", "variable", "trusted", "verdict", *always[:6]]
-    return table.reindex(
-        columns=[*first, *(c for c in table if c not in first + always), *always[6:]]
-    )
-
-
-@dataclass(frozen=True)
-class _Reference:
-    """One variable's reference, evaluated once for all methods."""
-
-    law: Any
-    shape: tuple[int, ...]
-    mean: Array
-    sd: Array
-    knots: Array
-    points: Array
-    cdf: Array
-
-    @classmethod
-    def of(cls, law: Any, shape: tuple[int, ...], total: int) -> "_Reference":
-        column = (-1, *[1] * len(shape))
-        knots = np.broadcast_to(law.ppf(_KNOTS.reshape(column)), (_KNOTS.size, *shape))
-        between = int(np.clip(_POINTS / total / 4, 2, 50))
-        points = np.concatenate(
-            [np.linspace(a, b, between) for a, b in zip(knots, knots[1:], strict=False)]
-        )
-        mean, sd = (np.broadcast_to(moment, shape).ravel() for moment in (law.mean(), law.std()))
-        return cls(law, shape, mean, sd, knots.reshape(_KNOTS.size, -1), points, law.cdf(points))
-
-    def measure(self, fit: Fit, name: str, thresholds: list[float]) -> dict[str, Array]:
-        marginal, has_sd = fit[name], np.isfinite(self.sd)
-        flat = marginal.ravel()
-        # Where there is no sd, the unit is that of a normal with the same 90% interval.
-        unit = np.where(has_sd, self.sd, (self.knots[3] - self.knots[1]) / 3.29)
-        constant = unit <= 1e-9 * np.abs(self.mean)
-        unit = np.where(constant, 1.0, unit)
-        low, high = flat.ppf([[0.05], [0.95]])
-        gaps = np.abs(marginal.cdf(self.points) - self.cdf).reshape(len(self.points), -1)
-        with np.errstate(invalid="ignore", divide="ignore"):
-            out = {
-                "mean": flat.mean(),
-                "sd": flat.std(),
-                "mean_error": np.where(
-                    np.isfinite(self.mean), (flat.mean() - self.mean) / unit, np.nan
-                ),
-                "sd_ratio": np.where(
-                    constant, 1 + flat.std(), np.where(has_sd, flat.std() / unit, np.nan)
-                ),
-                "q05_error": (low - self.knots[1]) / unit,
-                "q95_error": (high - self.knots[3]) / unit,
-                "distance": np.where(constant, 0, gaps.max(axis=0)),
-                "mcse": fit.source.effective_size(name) ** -0.5,
-            }
-        for x in thresholds:
-            right = np.broadcast_to(1 - self.law.cdf(x), self.shape).ravel()
-            out[f"P({name} > {x:g})"], out[f"P({name} > {x:g}) error"] = (
-                flat.sf(x),
-                flat.sf(x) - right,
-            )
-        return out

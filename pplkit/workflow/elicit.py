@@ -3,6 +3,7 @@
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from pplkit.errors import InputError
 
 @dataclass(frozen=True)
 class _Family:
-    """`build` gives SciPy's distribution from a `place` and a `spread`, and `preliz` its arguments there.
+    """From a place and a spread, `build` gives SciPy's law and `preliz` PreliZ's arguments.
 
     `place` is a location, a scale or a Beta's mean, according to `support`.
     """
@@ -111,7 +112,8 @@ def elicit(
         raise InputError(f"probability must lie strictly between 0 and 1; got {probability}.")
     if not (low < centre < high and low < edge < high) or edge == centre:
         raise InputError(
-            f"A {name} needs its {kind} and its tail point to differ and to lie in ({low:g}, {high:g}); got {centre:g} and {edge:g}."
+            f"A {name} needs its {kind} and its tail point to differ and to lie in ({low:g}, "
+            f"{high:g}); got {centre:g} and {edge:g}."
         )
 
     def place(spread: float) -> float:
@@ -133,7 +135,7 @@ def elicit(
     spreads = _SPREADS * (1e3 * abs(edge - centre) if chosen.support == _LINE else 1)
     with np.errstate(all="ignore"):
         misses = [miss(spreads[0])]
-        for lower, upper in zip(spreads, spreads[1:], strict=False):
+        for lower, upper in pairwise(spreads):
             misses.append(miss(upper))
             if misses[-2] * misses[-1] <= 0:
                 spread = optimize.brentq(miss, lower, upper, xtol=1e-300, rtol=1e-14)

@@ -47,7 +47,10 @@ class BayesFactor:
         size = abs(self.log_value)
         times = f"{np.exp(size):.4g}" if size < 700 else f"10^{size / np.log(10):.0f}"
         winner = "first" if self.log_value >= 0 else "second"
-        return f"Bayes factor {self.value:.4g} (log {self.log_value:.4f} ± {self.error:.1g}): the data are {times} times as probable under the {winner} model"
+        return (
+            f"Bayes factor {self.value:.4g} (log {self.log_value:.4f} ± {self.error:.1g}): the "
+            f"data are {times} times as probable under the {winner} model"
+        )
 
 
 def evidence(fit: Fit, *, random_seed: Seed = 0) -> Evidence:
@@ -92,7 +95,7 @@ def evidence(fit: Fit, *, random_seed: Seed = 0) -> Evidence:
 
 def _bridge(fit: Fit, rng: np.random.Generator) -> Evidence:
     """Between the posterior and a Student t that is fitted to the first half of each chain."""
-    density, draws = fit.source.density, fit.source.draws.require_all("Bridge sampling")
+    density, draws = fit.source.density, fit.source.sample.require_all("Bridge sampling")
     reduced = reduced_of(density)
     target = reduced.target
     if not reduced.is_marginal:
@@ -116,7 +119,7 @@ def _bridge(fit: Fit, rng: np.random.Generator) -> Evidence:
 
     centre = float(np.median(ours))
     value = optimize.brentq(
-        lambda z: np.subtract(*map(np.mean, sides(z))), centre - 1000, centre + 1000, xtol=1e-10
+        lambda z: np.mean(np.subtract(*sides(z))), centre - 1000, centre + 1000, xtol=1e-10
     )
     from_chains, from_proposal = sides(value)
     ess = array_stats.ess(from_chains.reshape(draws.chains, -1), method="mean")
@@ -126,7 +129,8 @@ def _bridge(fit: Fit, rng: np.random.Generator) -> Evidence:
     )
     if not error < 0.3:
         raise NotApplicableError(
-            "The posterior is too far from normal for bridge sampling. Take more draws, or reparameterise."
+            "The posterior is too far from normal for bridge sampling. Take more draws, or "
+            "reparameterise."
         )
     return Evidence(float(value), float(error), "bridge sampling")
 
@@ -170,7 +174,8 @@ def bayes_factor(a: Fit, b: Fit, *, random_seed: Seed = 0) -> BayesFactor:
 def _require_proper(density: Density) -> None:
     if flat := improper(density):
         raise InputError(
-            f"{flat[0].name} has an improper prior, which makes the evidence arbitrary. Give it a proper one."
+            f"{flat[0].name} has an improper prior, which makes the evidence arbitrary. Give it a "
+            "proper one."
         )
     if potentials := [term.name for term in density.terms if term.rv is None]:
         raise InputError(

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from functools import partial
 from time import perf_counter
 
 import numpy as np
@@ -70,10 +71,13 @@ def fit(
 def run_fit(run: Run, budget: float | None = DEFAULT_BUDGET, precision: float = 1.0) -> Fit:
     """`precision` asks importance sampling for that many times less Monte Carlo error."""
     attempts: list[Attempt] = []
+    wanted = run.draws
     untrusted: list[Fit] = []
     with time_budget(budget):
         for name, route in _routes(run, untrusted, precision):
             started = perf_counter()
+            if name.startswith(("gibbs", "nuts")):  # they may need more draws than were asked for
+                run.draws, run.least_draws = None, max(run.least_draws, wanted or 0)
             try:
                 found = route()
             except (NotApplicableError, TimeBudgetError) as error:
@@ -84,7 +88,12 @@ def run_fit(run: Run, budget: float | None = DEFAULT_BUDGET, precision: float = 
                 continue
             attempts.append(Attempt(name, found.verdict, perf_counter() - started))
             if found.trusted:
-                return dataclasses.replace(found, attempts=tuple(attempts))
+                source = (
+                    found.source.thinned(wanted)
+                    if wanted and found.source.is_chain
+                    else found.source
+                )
+                return dataclasses.replace(found, source=source, attempts=tuple(attempts))
             untrusted.append(found)
     best = min(untrusted, key=_shortfall, default=None)
     record = "".join(f"\n  {attempt.method}: {attempt.outcome}" for attempt in attempts)
@@ -111,8 +120,8 @@ def _routes(run: Run, untrusted: list[Fit], precision: float) -> Iterator[Route]
             before = len(untrusted)
             yield (
                 f"nuts (target_accept={accept})",
-                lambda tune=tune, accept=accept: run_nuts(run, tune, target_accept=accept),
-            )  # type: ignore[misc]
+                partial(run_nuts, run, tune, target_accept=accept),
+            )
             checks = untrusted[-1].checks if len(untrusted) > before else None
             if not checks or not checks["other modes"].passed or checks["divergences"].value > 0.2:
                 break  # smaller steps would not help

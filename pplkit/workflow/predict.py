@@ -18,8 +18,9 @@ from pplkit.methods.posterior import Draws
 from pplkit.methods.run import MAX_STORED, Run, Seed, generator
 from pplkit.results.checks import Check
 from pplkit.results.fit import Fit
-from pplkit.results.laws import Law, Sampled
+from pplkit.results.laws import Law
 from pplkit.results.marginal import Marginal
+from pplkit.results.sampled import Sampled
 from pplkit.structure.factors import named_parameters
 from pplkit.structure.predictive import FAMILIES, compound
 from pplkit.workflow.fit import run_fit
@@ -135,7 +136,7 @@ def extend(
     posterior_predictive: bool = True,
     random_seed: Seed = 0,
 ) -> Fit:
-    """The same fit, with the groups in `idata` that `az.loo`, `az.compare` and predictive plots need.
+    """The same fit, with what `az.loo`, `az.compare` and predictive plots need in its `idata`.
 
     Parameters
     ----------
@@ -186,7 +187,8 @@ def replicates(density: Density, rv: Any, values: list[Array], rng: np.random.Ge
 def _source(fit: Fit) -> Any:
     if not isinstance(fit, Fit):
         raise InputError(
-            f"Expected a Fit; got a {type(fit).__name__}. pk.check makes one from other tools' draws."
+            f"Expected a Fit; got a {type(fit).__name__}. pk.check makes one from other tools' "
+            "draws."
         )
     return fit.source
 
@@ -194,7 +196,8 @@ def _source(fit: Fit) -> Any:
 def _require_room(rows: int, size: int) -> None:
     if rows * size > MAX_STORED:
         raise TooLargeError(
-            f"{rows:,} draws of {size:,} observations are past the limit of {MAX_STORED:,} stored numbers. Use fewer draws or rows."
+            f"{rows:,} draws of {size:,} observations are past the limit of {MAX_STORED:,} stored "
+            "numbers. Use fewer draws or rows."
         )
 
 
@@ -218,11 +221,13 @@ def _new_data(
     parents = data_behind(density, rv)
     new: dict[Any, Array] = {}
     old_shape = density.observed[rv].shape
-    shape, set_by = list(old_shape), {}
+    shape = list(old_shape)
+    set_by: dict[int, tuple[str, int]] = {}
     for name, given in data.items():
         if name not in known:
             raise InputError(
-                f"{name!r} is not a pm.Data of the model. Choose from: {', '.join(known) or 'none'}."
+                f"{name!r} is not a pm.Data of the model. Choose from: "
+                f"{', '.join(known) or 'none'}."
             )
         variable, old = known[name], density.data[known[name]]
         new[variable] = value = _like(name, given, old)

@@ -131,7 +131,8 @@ def _revealed(run: Run, rvs: list[Any], batch: int | Sequence[int]) -> dict[int,
             shape = density.observed[term.rv].shape
             if shape and not term.rows.shape:
                 raise InputError(
-                    f"The observations of {term.name} have one joint density. Pass a list of models, one for each step."
+                    f"The observations of {term.name} have one joint density. Pass a list of "
+                    "models, one for each step."
                 )
             lengths[term.rv] = shape[0] if shape else 1
     most = max(lengths.values())

@@ -89,3 +89,10 @@ def test_not_checked_is_not_a_pass():
     fit = pk.advi(built(lambda: pm.Logistic("x", shape=1001))[0], **QUIET)
     assert not fit.trusted
     assert fit.verdict.startswith("not checked")
+
+
+def test_a_chain_that_cannot_move_is_not_trusted():
+    with pm.Model() as model:
+        parts = pm.DiscreteUniform("parts", 0, 40, shape=3)
+        pm.Potential("total", pm.math.switch(pm.math.eq(parts.sum(), 60), 0, -np.inf))
+    assert not pk.gibbs(model, **QUIET).trusted

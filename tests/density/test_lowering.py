@@ -142,7 +142,7 @@ def test_chunks_and_threads_change_nothing():
 
 
 class BlackBox(Op):
-    itypes, otypes = [pt.dscalar], [pt.dscalar]  # noqa: RUF012
+    itypes, otypes = [pt.dscalar], [pt.dscalar]
 
     def perform(self, node, inputs, outputs):
         outputs[0][0] = np.asarray(special.log_expit(inputs[0]) + special.log_expit(-inputs[0]))

@@ -1,17 +1,18 @@
 """The closed forms against published values, and every method against the closed forms."""
 
+import arviz as az
 import numpy as np
 import pandas as pd
 import pytest
 from helpers import QUIET
-from scipy import stats
-
-import pplkit as pk
-from pplkit import models as m
 from pplkit.models import kernels, representations
 from pplkit.models.exponential import log_kernel_integral
 from pplkit.models.handouts import exponential, gamma_counts, poisson, write_all
 from pplkit.models.handouts.representations import independence_p_value, p_value
+from scipy import stats
+
+import pplkit as pk
+from pplkit import models as m
 from pplkit.testing import assert_matches
 
 # Each factory, and a way to make data for it.
@@ -151,8 +152,6 @@ def test_hand_derived_updates(options):
         found, [hand.alpha, hand.beta, hand.omega, hand.psi, hand.elbo[-1]], rtol=1e-9
     )
     draws = {name: x[None] for name, x in m.normal_gamma_gibbs(**options, random_seed=0).items()}
-    import arviz as az
-
     assert_matches(az.from_dict({"posterior": draws}), m.normal_gamma_exact(**options))
 
 

@@ -66,7 +66,8 @@ def test_in_a_browser(page, tmp_path):
     """A copy of the page reports on itself once it has loaded."""
     probe = """<script>addEventListener("load", () => document.body.append(`broken=${
         [...document.images].filter(i => !i.naturalWidth).length} wide=${
-        document.documentElement.scrollWidth > innerWidth} ran=${document.title == "1"}`))</script>"""
+        document.documentElement.scrollWidth > innerWidth} ran=${
+        document.title == "1"}`))</script>"""
     (tmp_path / "probe.html").write_text(page.read_text(encoding="utf-8") + probe, encoding="utf-8")
     flags = [
         "headless",

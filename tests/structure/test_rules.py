@@ -1,5 +1,6 @@
 """Every conjugate pair against its textbook posterior, and models that only look conjugate."""
 
+import arviz as az
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -174,8 +175,6 @@ def test_wishart_rule():
     joint = stats.wishart(4, COV).logpdf(at) + stats.norm.logpdf(PAIRS).sum()
     assert fit.log_evidence == pytest.approx(joint - posterior.logpdf(at))
     assert pk.cavi(model, **QUIET).elbo[-1] == pytest.approx(fit.log_evidence)
-    import arviz as az
-
     assert_matches(
         pk.gibbs(model, **QUIET),
         az.from_dict({"posterior": {"x": posterior.rvs(20_000, random_state=0)[None]}}),

@@ -131,3 +131,13 @@ def test_explain(capsys):
     assert found.methods.how["exact"] == "Closed form for theta, mu; quadrature over tau."
     assert list(found.methods.index[~found.methods.applies]) == ["cavi"]
     assert "HalfCauchy" in found._repr_html_()
+
+
+def test_few_draws_thin_a_sampler_and_do_not_cost_the_verdict():
+    with pm.Model() as model:
+        z = pm.Bernoulli("z", 0.5, shape=30)
+        pm.Potential("sticky", pm.math.eq(z[1:], z[:-1]))
+    fit = pk.fit(model, draws=20, **QUIET)
+    assert fit.method == "gibbs"
+    assert fit.idata["posterior"]["z"].shape == (4, 20, 30)
+    assert np.abs(fit["z"].mean() - 0.5).max() < 0.05

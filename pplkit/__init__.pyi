@@ -1,0 +1,84 @@
+from . import testing
+from .errors import (
+    BoundaryModeError,
+    DataError,
+    DiscreteVariableError,
+    ImproperPosteriorError,
+    InputError,
+    NoModeError,
+    NotApplicableError,
+    NotConjugateError,
+    NoTrustedFitError,
+    PplkitError,
+    SaddlePointError,
+    SingularHessianError,
+    TimeBudgetError,
+    TooLargeError,
+    UntrustedFitWarning,
+)
+from .methods.advi import advi
+from .methods.cavi import cavi
+from .methods.exact import exact
+from .methods.gibbs import gibbs
+from .methods.laplace import find_map, laplace
+from .methods.nuts import nuts
+from .results.checks import Check
+from .results.fit import Evidence, Fit, Gaussian
+from .results.marginal import Marginal
+from .workflow.calibrate import Calibration, calibrate
+from .workflow.check import check
+from .workflow.compare import Comparison, compare
+from .workflow.elicit import elicit
+from .workflow.evidence import BayesFactor, bayes_factor, evidence
+from .workflow.explain import Explanation, explain
+from .workflow.fit import fit
+from .workflow.predict import extend, predictive, prior_predictive
+from .workflow.stepwise import Steps, stepwise
+
+__all__ = [
+    "BayesFactor",
+    "BoundaryModeError",
+    "Calibration",
+    "Check",
+    "Comparison",
+    "DataError",
+    "DiscreteVariableError",
+    "Evidence",
+    "Explanation",
+    "Fit",
+    "Gaussian",
+    "ImproperPosteriorError",
+    "InputError",
+    "Marginal",
+    "NoModeError",
+    "NoTrustedFitError",
+    "NotApplicableError",
+    "NotConjugateError",
+    "PplkitError",
+    "SaddlePointError",
+    "SingularHessianError",
+    "Steps",
+    "TimeBudgetError",
+    "TooLargeError",
+    "UntrustedFitWarning",
+    "advi",
+    "bayes_factor",
+    "calibrate",
+    "cavi",
+    "check",
+    "compare",
+    "elicit",
+    "evidence",
+    "exact",
+    "explain",
+    "extend",
+    "find_map",
+    "fit",
+    "gibbs",
+    "laplace",
+    "nuts",
+    "predictive",
+    "prior_predictive",
+    "stepwise",
+    "testing",
+]
