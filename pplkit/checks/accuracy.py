@@ -99,7 +99,9 @@ class Errors:
 
     def _check(self, row: int, remedy: str) -> Check:
         size, margin = np.abs(self.size[row]), _MARGIN * self.noise[row]
-        i = int(np.argmax(size - margin if (size - margin).max() > TOLERANCE else size + margin))
+        # Of clear failures that noise cannot tell apart, name the first, whatever the seed.
+        clear = (size - margin > TOLERANCE) & (size + margin >= (size - margin).max())
+        i = int(np.argmax(clear if clear.any() else size + margin))
         label, ratio, passed = (
             self.columns.label(i),
             self.ratio[i],

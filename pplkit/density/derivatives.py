@@ -15,7 +15,7 @@ from pplkit.density.foreign import Foreign, Tensor
 from pplkit.density.linear import linear, scatter, total
 from pplkit.density.lower import Lowering
 from pplkit.density.matrices import matmul, solve, transpose
-from pplkit.density.node import Node, Operand, ancestry, const
+from pplkit.density.node import Node, Operand, Range, ancestry, const
 from pplkit.density.rewrite import rebuild
 
 # The relative step for an op with no derivative: small, yet safe to difference a second time.
@@ -121,7 +121,8 @@ def _pullback(weights: dict[Any, Any], variables: list[Any]) -> list[Any] | None
 def _differenced(node: Node, i: int, moved: Operand) -> Node:
     """The central difference of `node` when the elements `moved` of argument i change together."""
     # The floor keeps the step's own size out of the second derivative.
-    step = _STEP * apply("exp", apply("floor", log(1e-2 + apply("abs", node.args[i])))) * moved
+    size = apply("abs", node.args[i]) + float(node.args[i].range < Range.POSITIVE)
+    step = _STEP * apply("exp", apply("floor", log(size))) * moved
     sides = (
         [x + sign * step if j == i else x for j, x in enumerate(node.args)] for sign in (1, -1)
     )

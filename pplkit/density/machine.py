@@ -1,6 +1,5 @@
 """Assemble nodes into instructions for the compiled kernels, which evaluate one point at a time."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,16 +8,14 @@ from scipy import sparse
 
 from pplkit.density import opcodes as op
 from pplkit.density.node import Array, Node, ancestry
-from pplkit.density.program import Program, implementation, work_of
+from pplkit.density.program import implementation, work_of
 
 # A node with more work than this goes to NumPy, whose SIMD loops and BLAS then repay the call.
 _HEAVY = 30_000
-# One NumPy call costs about as much as this many elementwise operations in the kernel.
-_CALL_COST = 1500
-# Loading the cached kernel takes about as long as this many NumPy calls.
-_LOAD_COST = 400_000
 
 _SIMPLE = {"exp": op.EXP, "log": op.LOG, 2.0: op.SQUARE, -1.0: op.RECIPROCAL, 0.5: op.SQRT}
+_PLAIN = ("add", "sub", "mul", "switch")
+_VECTORISED = ("exp", "log", "log1p", "sigmoid", "softplus", "tanh")
 _RANDOM = {"normal": op.NORMAL, "gamma": op.GAMMA, "category": op.CATEGORY}
 
 
@@ -165,10 +162,6 @@ class Assembler:
         )
 
 
-_PLAIN = ("add", "sub", "mul", "switch")
-_VECTORISED = ("exp", "log", "log1p", "sigmoid", "softplus", "tanh")
-
-
 class Machine:
     """Finished code. Each thread runs it on its own copy of `memory`."""
 
@@ -180,48 +173,3 @@ class Machine:
         compute, places, out = self.calls[at]
         with np.errstate(all="ignore"):
             memory[out] = compute(*(memory[None, place] for place in places))[0]
-
-
-def kernel_is_loaded() -> bool:
-    return "pplkit.density.kernel" in sys.modules
-
-
-def pointwise(
-    inputs: Sequence[Node], outputs: Sequence[tuple[Node, int]], calls: float
-) -> Callable[[], Callable[[Array], Array]]:
-    """Makers of a function from joined inputs to joined outputs, one for each thread.
-
-    It runs on the kernel if that pays over the expected number of `calls`, else on NumPy.
-    """
-    program = Program(inputs, outputs)
-    if program.work > 4 * _CALL_COST * program.steps or calls * program.steps < _LOAD_COST:
-        cuts = np.cumsum([node.size for node in inputs])[:-1]
-        return lambda: lambda x: np.hstack(program(*np.split(x[None], cuts, axis=1)))[0]
-
-    from pplkit.density.kernel import compute, compute_at
-
-    assembler = Assembler(inputs)
-    at = assembler.emit([node for node, _ in outputs])
-    first = end = assembler.reserve(sum(size for _, size in outputs))
-    for node, size in outputs:
-        assembler.copy(node, at, end, size)
-        end += size
-    assembler.add(op.STOP)
-    machine = assembler.finish()
-    code, ints, last = machine.code, machine.ints, len(machine.code) - 1
-
-    def make() -> Callable[[Array], Array]:
-        memory = machine.memory.copy()
-        result = memory[first:end]
-
-        def function(x: Array) -> Array:
-            place = compute_at(code, ints, memory, x)
-            while place != last:
-                machine.call(place, memory)
-                place = compute(code, ints, memory, place + 1)
-            return result.copy()
-
-        return function
-
-    make()(np.zeros(sum(node.size for node in inputs)))  # load the kernel now, not in a thread
-    return make

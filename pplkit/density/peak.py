@@ -152,15 +152,13 @@ def newton(target: Target, start: Array, moving: Array | None = None) -> Peak:
         check_time()
         values, slopes = target.logp_and_gradient(point[None])
         value, slope = float(target.logp(point[None])[0]), axes @ slopes[0]
-        precision = target.curvature(point[None], axes) @ axes.T
+        precision = target.curvature(point[None], axes)[
+            :, slice(None) if moving is None else moving
+        ]
         if not (np.isfinite(values[0]) and np.isfinite(precision).all()):
             break
         precision = (precision + precision.T) / 2
-        diagonal = np.abs(np.diag(precision))
-        scale = np.where(diagonal > 1e-290, diagonal, 1.0) ** -0.5
-        scaled = np.clip(precision * scale * scale[:, None], -1e100, 1e100)
-        roots, vectors = np.linalg.eigh(scaled)
-        vectors = vectors * scale[:, None]
+        roots, vectors = _principal_axes(precision)
         along = vectors.T @ slope
         sizes = np.maximum(np.abs(roots), _SINGULAR)
         step, decrement = vectors @ (along / sizes), float(along**2 @ (1 / sizes))
@@ -168,8 +166,10 @@ def newton(target: Target, start: Array, moving: Array | None = None) -> Peak:
             saddle = step = vectors[:, 0] / np.sqrt(sizes[0])
         elif decrement < 1e-6:
             # Gains this small are lost in the rounding of the value, so go by the slope alone.
-            if decrement < 1e-26 or decrement > 0.9 * previous or roots[0] < _SINGULAR:
-                doubt = _probe(target, point, value, roots, (vectors / np.sqrt(sizes)).T @ axes)
+            if decrement < 1e-24 or decrement > 0.9 * previous or roots[0] < _SINGULAR:
+                doubt = _probe(
+                    target, point, value, roots, (vectors / np.sqrt(sizes)).T[:MAX_NEWTON] @ axes
+                )
                 if doubt is None:
                     return Peak(point, value, "mode", precision)
                 return _failure(target, start, point, value, *doubt, axes)
@@ -182,6 +182,22 @@ def newton(target: Target, start: Array, moving: Array | None = None) -> Peak:
         point = better
     ending: Ending = "kink" if saddle is None else "saddle"
     return _failure(target, start, point, value, ending, step @ axes, axes)
+
+
+def _principal_axes(precision: Array) -> tuple[Array, Array]:
+    """Curvatures in rising order, and directions that diagonalise the matrix with them."""
+    diagonal = np.abs(np.diag(precision))
+    scale = np.where(diagonal > 1e-290, diagonal, 1.0) ** -0.5
+    scaled = np.clip(precision * scale * scale[:, None], -1e100, 1e100)
+    if len(scaled) > MAX_NEWTON:  # Cholesky's axes cost a tenth, and serve if nothing is wrong
+        lower, failed = linalg.lapack.dpotrf(scaled, lower=True)
+        if (
+            not failed
+            and np.linalg.norm(inverse := linalg.lapack.dtrtri(lower, lower=True)[0]) < 1e5
+        ):
+            return np.ones(len(scaled)), inverse.T * scale[:, None]
+    roots, vectors = np.linalg.eigh(scaled)
+    return roots, vectors * scale[:, None]
 
 
 def _best_along(target: Target, point: Array, value: float, step: Array) -> Array | None:
@@ -202,7 +218,6 @@ def _probe(
     """Check that the density falls as the Hessian says, a hundredth of an sd away."""
     if roots[0] < _SINGULAR:
         return "singular", directions[0]
-    directions = directions[:MAX_NEWTON]
     reach = max(0.01, 1e-6 * np.sqrt(abs(value)))
     drops = value - target.logp(point + reach * np.vstack([directions, -directions]))
     ratios = drops.reshape(2, -1) / (reach**2 / 2)

@@ -59,8 +59,7 @@ class Program:
         ]
         self._threadsafe = not any(node.kind in ("random", "call") for node in computed)
         widest = max([1, *(node.size for node in computed)])
-        # Long programs take more points at a time, to spread the cost of each NumPy call.
-        self._chunk = max(1, _CHUNK // widest, min(16, _LARGEST_CHUNK // widest))
+        self.chunk = max(1, _CHUNK // widest, min(16, _LARGEST_CHUNK // widest))
         self.steps = len(computed)
         self.work = sum(work_of(node) for node in computed)
 
@@ -69,12 +68,12 @@ class Program:
         results = [np.empty((rows, size)) for _, size in self._outputs]
 
         def fill(start: int) -> None:
-            part = slice(start, min(start + self._chunk, rows))
+            part = slice(start, min(start + self.chunk, rows))
             values = self._run([a if len(a) == 1 else a[part] for a in args], rng, part)
             for result, value in zip(results, values, strict=True):
                 result[part] = value
 
-        starts = range(0, rows, self._chunk)
+        starts = range(0, rows, self.chunk)
         if len(starts) > 1 and rows * self.work > _PARALLEL_WORK and self._threadsafe:
             _in_threads(fill, starts)
         else:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pplkit.density.algebra import concat, gather
+from pplkit.density.backends import Batched
 from pplkit.density.derivatives import gradient
 from pplkit.density.node import Array, Node, const, symbol
 from pplkit.density.program import Program
@@ -73,7 +74,7 @@ class Target:
 
     @cached_property
     def _logp(self) -> Program:
-        return Program(self.inputs, [(self.node, 1)])
+        return Batched(self.inputs, [(self.node, 1)])
 
     @property
     def work(self) -> float:
@@ -96,7 +97,7 @@ class Target:
 
     @cached_property
     def gradient_program(self) -> Program:
-        return Program(self.inputs, [(self.node, 1), (self.gradient_node, self.dim)])
+        return Batched(self.inputs, [(self.node, 1), (self.gradient_node, self.dim)])
 
     @cached_property
     def _curvature(self) -> Program:
@@ -104,7 +105,7 @@ class Target:
         parts = [gather(direction, np.arange(self.dim)[part]) for part in self.slices.values()]
         second = self._by_continuous(list(zip(self._slopes, parts, strict=True)))
         sized = [(h, x.size) for h, x in zip(second, self.inputs, strict=True)]
-        return Program([*self.inputs, direction], sized)
+        return Batched([*self.inputs, direction], sized)
 
     @cached_property
     def _watch(self) -> Program:

@@ -12,8 +12,8 @@ from pplkit.checks.importance import Component
 from pplkit.checks.survey import finite_moments
 from pplkit.clock import check_time
 from pplkit.density.algebra import apply, concat, gather
+from pplkit.density.backends import kernel_is_loaded, pointwise
 from pplkit.density.linear import fold
-from pplkit.density.machine import kernel_is_loaded, pointwise
 from pplkit.density.node import Array, Node
 from pplkit.density.prior import prior_points
 from pplkit.density.program import Program

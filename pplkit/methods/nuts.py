@@ -18,8 +18,8 @@ from pplkit.checks.survey import (
 from pplkit.checks.tails import existence_check, without_poles
 from pplkit.clock import check_time
 from pplkit.density.algebra import gather
+from pplkit.density.backends import pointwise
 from pplkit.density.linear import linear
-from pplkit.density.machine import pointwise
 from pplkit.density.node import Array, symbol
 from pplkit.density.peak import Peak, stretch
 from pplkit.density.program import blas, cores

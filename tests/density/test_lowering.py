@@ -2,6 +2,7 @@
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from helpers import QUIET
@@ -13,8 +14,8 @@ from zoo import ZOO
 
 import pplkit as pk
 from pplkit.density.algebra import apply
+from pplkit.density.backends import pointwise
 from pplkit.density.elementwise import FUNCTIONS
-from pplkit.density.machine import pointwise
 from pplkit.density.model import density_of
 from pplkit.density.node import symbol
 from pplkit.density.opcodes import FUNCTION_NAMES
@@ -175,3 +176,21 @@ def test_labelled_tensors():
         density_of(plain).target.logp(point)
     )
     assert pk.fit(model, **QUIET).idata["posterior"]["mean"].dims[-1] == "group"
+
+
+def test_a_long_loop_runs_on_the_kernel():
+    y = np.random.default_rng(0).normal(size=1200)
+    with pm.Model() as model:
+        level = pytensor.scan(
+            lambda seen, old, a: old * pt.exp(a * (seen - old) / 50),
+            sequences=[pt.as_tensor(y)],
+            outputs_info=[pm.HalfFlat("first")],
+            non_sequences=[pm.Flat("a")],
+            return_updates=False,
+        )
+        pm.Potential("p", pt.log(level[-1]))
+    target, old = density_of(model).target, np.exp(0.2)
+    for seen in y:
+        old *= np.exp(0.7 * (seen - old) / 50)
+    assert target.logp(np.array([[0.2, 0.7]]))[0] == pytest.approx(np.log(old) + 0.2)
+    assert "_make" in vars(target._logp)
