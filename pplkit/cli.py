@@ -185,8 +185,13 @@ def _chosen(found: dict[str, Any], name: str, place: str) -> Any:
 def _fit(options: argparse.Namespace) -> int:
     from pplkit.report.page import replace_files
 
-    if options.output and Path(options.output).is_dir():
-        raise InputError(f"{options.output} is a folder; give a file name such as posterior.nc.")
+    if options.output and (
+        Path(options.output).is_dir() or not options.output.endswith((".nc", ".h5", ".netcdf"))
+    ):
+        raise InputError(
+            "The draws are saved as netCDF, so give a file such as posterior.nc, not "
+            f"{options.output}."
+        )
     run = Run(load_model(options.model), options.seed, options.draws, options.var_names)
     with (
         progress("fit", not options.quiet),

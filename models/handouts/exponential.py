@@ -71,6 +71,10 @@ def page() -> Page:
                 "The normal approximation over the true density. Their cdfs differ by at most "
                 f"{comparison.worst.distance['laplace_natural']:.3f}.",
             ),
+            Prose("""
+                The data alone point to λ = 2, and the prior to about 0.25. The posterior is a
+                compromise that fits neither, as the predictive check below shows.
+                """),
             *printed(
                 [
                     ("Mode", "0.57", f"{mode:.4f}", "rounding"),

@@ -13,7 +13,7 @@ from pplkit.results.laws import weighted_moments
 # An error is within tolerance only if it still is after adding this many standard errors.
 _MARGIN = 2.0
 # The sd of a fair coin. A label that seldom changes has an sd that no sample pins down to 10%, so
-# the errors of long discrete vectors are measured against this.
+# the errors of indicators and of long discrete vectors are measured against this.
 LABEL_SD = 0.5
 
 
@@ -57,11 +57,6 @@ class Moments:
     def scale(self, columns: Columns) -> Array:
         """The unit for errors. For a constant it is the size of its rounding."""
         return np.maximum(np.maximum(self.sd, columns.floor), 1e-9 * np.abs(self.mean) + 1e-300)
-
-    def noise(self, columns: Columns) -> Array:
-        with np.errstate(invalid="ignore"):
-            found = np.maximum(self.mean_error, self.sd_error) / self.scale(columns)
-        return np.where(np.isnan(found), np.inf, found)
 
 
 @dataclass(frozen=True)
@@ -125,6 +120,16 @@ class Errors:
                 f"at worst, {message}" if passed else f"{message}, too close to the limit to call"
             )
         return Check(("mean error", "sd error")[row], passed, size[i], TOLERANCE, message, remedy)
+
+
+def independent_noise(values: Array, weights: Array, columns: Columns) -> Array:
+    """Each column's Monte Carlo error in sds; that of its ranks if it has no variance."""
+    heavy = columns.moments < 2
+    values[:, heavy] = values[:, heavy].argsort(axis=0).argsort(axis=0)
+    found = Moments.weighted(values, weights)
+    with np.errstate(invalid="ignore"):
+        noise = np.maximum(found.mean_error, found.sd_error) / found.scale(columns)
+    return np.where(np.isnan(noise), np.inf, noise)
 
 
 def noise_limit(count: int) -> float:

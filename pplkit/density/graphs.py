@@ -14,6 +14,7 @@ from pymc.model.transform.basic import remove_minibatched_nodes
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.subtensor import AdvancedSubtensor
 from pytensor.tensor.type import TensorType
 
 from pplkit.errors import InputError, NotApplicableError
@@ -69,7 +70,11 @@ class Graphs:
         }
         used = [*self.terms.values(), *self.observed.values(), *self.potentials]
         self.inputs_of_density = set(ancestors(used))
-        everything = ancestors([*used, *self.deterministics, *model.basic_RVs, *self.data])
+        everything = list(ancestors([*used, *self.deterministics, *model.basic_RVs, *self.data]))
+        lookups = (
+            v.owner for v in everything if v.owner and isinstance(v.owner.op, AdvancedSubtensor)
+        )
+        self.indices = {index for node in lookups for index in node.inputs[1:]}
         self.shared = [
             v
             for v in everything

@@ -234,6 +234,8 @@ def _product(node: Any, left: Any, right: Any) -> Tensor:
     a, b = tensor(left), tensor(right)
     stack, x, y = _stacked(a, b)
     (m, k), n = a.shape[-2:], b.shape[-1]
+    if k != b.shape[-2]:
+        raise ValueError(f"matrices of shapes {a.shape} and {b.shape} cannot be multiplied")
     out = matrices.matmul(x, y, (int(np.prod(stack, dtype=int)), m, k, n))
     return Tensor(out, (*stack, m, n))
 

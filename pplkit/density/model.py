@@ -11,6 +11,7 @@ import pymc as pm
 from pytensor.scalar import Cast
 
 from pplkit.density.algebra import gather
+from pplkit.density.elementwise import TESTS
 from pplkit.density.foreign import Tensor
 from pplkit.density.graphs import Graphs, full_data
 from pplkit.density.linear import total
@@ -82,7 +83,7 @@ class Density:
             self.variables.append(variable)
         self._initial = [x for x in self._initial if x.size]
         self.variables = [v for v in self.variables if v.size]
-        self.known, self.lower = known, Lowering(known)
+        self._known, self.lower = known, Lowering(known)
         counted = {rv: term for rv, term in graphs.terms.items() if self.seen.get(rv) != 0}
         counted |= {rv: counted[rv][:rows] for rv, rows in self.seen.items() if rows}
         self.terms = [Term(rv.name, rv, term, self.lower(term)) for rv, term in counted.items()]
@@ -108,6 +109,10 @@ class Density:
         return Variable(
             rv.name, rv, shape, ranged, free, to_free, backward, jacobian, transform.name
         )
+
+    def lowering(self, data: Mapping[Any, Array]) -> Lowering:
+        """`lower`, with other values for some of the data."""
+        return Lowering(self._known | dict(data)) if data else self.lower
 
     def is_current(self) -> bool:
         """Whether the model's data are still those that were folded in."""
@@ -207,6 +212,12 @@ class Density:
         """The inverse of `natural`."""
         return np.hstack(self._forward(*values))
 
+    def is_indicator(self, name: str) -> bool:
+        """Whether a Deterministic is the truth of some comparison, as a boolean or as 0 and 1."""
+        node = self.quantities[name].node
+        coded = node.is_map("switch") and all(x.equals(0) or x.equals(1) for x in node.args[1:])
+        return self.dtypes[name] == "bool" or node.is_map(*TESTS) or coded
+
     def require_continuous(self, method: str) -> None:
         if self.discrete:
             names = ", ".join(v.name for v in self.discrete)
@@ -238,6 +249,8 @@ def resolve(model: pm.Model | None) -> pm.Model:
     """The model given, or that of the enclosing `with` block."""
     model = pm.Model.get_context(error_if_none=False) if model is None else model
     if not isinstance(model, pm.Model):
+        if type(model).__module__.startswith("bambi"):
+            raise InputError("For a Bambi model, call its build() and pass its backend.model.")
         found = "none" if model is None else f"a {type(model).__name__}"
         raise InputError(f"Pass a pm.Model, or call this inside `with model:`; got {found}.")
     return model

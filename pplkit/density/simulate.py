@@ -12,7 +12,6 @@ from pytensor.tensor.random.op import RandomVariable
 
 from pplkit.clock import check_time
 from pplkit.density.foreign import PYTHON_MODE, Tensor
-from pplkit.density.lower import Lowering
 from pplkit.density.model import Density
 from pplkit.density.node import Array
 from pplkit.density.variable import family_of
@@ -26,16 +25,16 @@ def whole(rv: Any) -> Any:
 
 def parameters(density: Density, rv: Any, data: Mapping[Any, Array]) -> list[Tensor]:
     """The parameters of a plain distribution, with `data` in place of the model's."""
-    lower = Lowering(density.known | dict(data)) if data else density.lower
+    lower = density.lowering(data)
     return [lower(parameter) for parameter in rv.owner.op.dist_params(rv.owner)]
 
 
 def data_behind(density: Density, rv: Any) -> set[Any]:
-    """The data that an observed variable's distribution reads; its own values only set a shape."""
+    """The data that a Deterministic or a distribution reads; observed values only set a shape."""
     node = whole(rv).owner
     given = node.op.dist_params(node) if isinstance(node.op, RandomVariable) else node.inputs
     found = set(ancestors(given, blockers=density.graphs.values))
-    return (found & set(density.data)) - set(ancestors([density.graphs.observed[rv]]))
+    return (found & set(density.data)) - set(ancestors(density.graphs.observed.values()))
 
 
 def simulate(

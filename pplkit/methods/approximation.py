@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pplkit.checks.accuracy import Errors, Moments
+from pplkit.checks.accuracy import Errors, Moments, independent_noise, noise_check
 from pplkit.checks.importance import (
     MAX_DIM,
     Component,
@@ -26,7 +26,9 @@ from pplkit.results.laws import Law, mapped_normal, weighted_moments
 from pplkit.structure.reduced import reduced_of
 
 # The ESS aimed at first, and when the verdict is still in doubt after that.
-_ESS_STEPS = (1500, 6000, 40_000)
+_ESS_STEPS = (500, 1500, 6000, 40_000)
+# Where draws are cheap, at least this many are taken, so that the errors reported are precise.
+_PLENTY = 8192
 
 
 def sample_size(run: Run) -> int:
@@ -94,6 +96,15 @@ def watched_moments(posterior: Posterior) -> Moments:
     return Moments(*np.hstack(found))
 
 
+def draws_check(run: Run, draws: Draws, names: list[str], moments: Array) -> Check:
+    """Whether independent draws are enough for the means and sds of these quantities."""
+    columns = run.columns(moments, names)
+    values = np.hstack([draws.get(name, run.density.columns[name][1]) for name in names])
+    weights = np.full(len(draws), 1 / len(draws)) if draws.weights is None else draws.weights
+    remedy = "its tails are very long, so take its log or leave it out of the model"
+    return noise_check(independent_noise(values, weights, columns), columns, remedy)
+
+
 def measured(
     run: Run, posterior: Posterior, own: Component, remedy: Callable[[Errors], str]
 ) -> tuple[list[Check], Weighted | None]:
@@ -123,7 +134,9 @@ def measured(
         sample = extended(target, sample, ess, run.rng, width)
         values = density.watched_values(reduced.complete(sample.points, Stratified(run.rng)))
         errors = Errors.of(fitted, Moments.weighted(values, sample.weights), columns)
-        if not errors.undecided and (ess > _ESS_STEPS[0] or target.work + 30 * width > 1e4):
+        if not errors.undecided and (
+            len(values) >= _PLENTY or ess >= 6000 or target.work + 30 * width > 1e4
+        ):
             break
     weights = sample.checks(other, None) + rounding_checks(reduced, sample)
     reliable = all(check.passed for check in weights)

@@ -1,5 +1,6 @@
 """The exact posterior: in closed form, by quadrature and summation, or by both."""
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -8,16 +9,22 @@ import pymc as pm
 from pplkit.checks.survey import finite_moments
 from pplkit.checks.tails import divisors, existence, existence_check, without_poles
 from pplkit.density.model import Density
+from pplkit.density.node import Array
 from pplkit.density.prior import unguarded
 from pplkit.errors import NotApplicableError, TooLargeError
-from pplkit.methods.approximation import sample_size
+from pplkit.methods.approximation import draws_check, sample_size
 from pplkit.methods.lattice import MAX_DIM
 from pplkit.methods.patches import MAX_COMBINATIONS, combinations_needed
+from pplkit.methods.posterior import Draws
 from pplkit.methods.run import Names, Run, Seed, named_method
 from pplkit.methods.solutions import ClosedForm, Quadrature, Solution
+from pplkit.results.checks import Check
 from pplkit.results.fit import Fit
 from pplkit.structure.analysis import structure_of
 from pplkit.structure.collapse import Collapsed, collapsed_of
+
+# The most draws, and numbers in all, behind the Deterministics that have no formula.
+_MOST_DRAWS, _ROOM = 2**21, 4e7
 
 
 def exact(
@@ -102,21 +109,32 @@ def run_exact(run: Run) -> Fit:
         solution = ClosedForm(collapsed)
     else:
         solution = Quadrature(collapsed, moments)
-    sample = cache(lambda: solution.sample(sample_size(run), np.random.default_rng([seed, 1])))
-    draws = cache(lambda: solution.draws(count, np.random.default_rng(seed)))
     run.clock.lap("run")
-    moments = without_poles(
-        density,
-        moments,
-        solution.draws(4000, np.random.default_rng(0)).free if divisors(density) else [],
-    )
+    if divisors(density):
+        moments = without_poles(
+            density, moments, solution.draws(4000, np.random.default_rng(0)).free
+        )
+    sample = cache(lambda rows: solution.sample(rows, np.random.default_rng([seed, 1])))
+    rows, checks = sample_size(run), solution.checks()
+    if drawn := [name for name in density.watch if solution.needs_draws(name)]:
+        rows, enough = _enough_draws(run, drawn, moments, sample)
+        checks.append(enough)
     posterior = run.posterior(
         moments,
-        make_draws=draws,
-        make_sample=sample,
-        make_law=lambda name: solution.law(name, sample),
+        make_draws=lambda: solution.draws(count, np.random.default_rng(seed)),
+        make_sample=lambda: sample(rows),
+        make_law=lambda name: solution.law(name, lambda: sample(rows)),
         solution=solution,
     )
-    return run.finish(
-        "exact", posterior, [*solution.checks(), existence_check()], solution.evidence
-    )
+    return run.finish("exact", posterior, [*checks, existence_check()], solution.evidence)
+
+
+def _enough_draws(
+    run: Run, names: list[str], moments: Array, sample: Callable[[int], Draws]
+) -> tuple[int, Check]:
+    """Draw more, as far as there is room, until these Deterministics' moments keep the promise."""
+    rows = sample_size(run)
+    most = min(_MOST_DRAWS, _ROOM / moments.size)
+    while not (check := draws_check(run, sample(rows), names, moments)).passed and 4 * rows <= most:
+        rows *= 4
+    return rows, check

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pplkit.checks.accuracy import Moments, noise_check, noise_limit
+from pplkit.checks.accuracy import independent_noise, noise_check, noise_limit
 from pplkit.checks.importance import MAX_DIM, extended, importance_sample
 from pplkit.checks.modes import modes_check, modes_of
 from pplkit.checks.survey import components, finite_moments, rounding_checks
@@ -45,10 +45,8 @@ def run_importance(run: Run, precision: float = 1.0) -> Fit:
         values = reduced.complete(sample.points, run.rng)
         rows = _resampled(sample.weights, run.count(), run.rng)
         moments = without_poles(density, moments, [v[rows] for v in values])
-        columns, watched = run.columns(moments), density.watched_values(values)
-        heavy = columns.moments < 2
-        watched[:, heavy] = watched[:, heavy].argsort(axis=0).argsort(axis=0)
-        noise = Moments.weighted(watched, sample.weights).noise(columns)
+        columns = run.columns(moments)
+        noise = independent_noise(density.watched_values(values), sample.weights, columns)
         if noise.max() <= limit:
             break
         ess = 1.3 * sample.ess * min(noise.max() / limit, 10) ** 2

@@ -11,6 +11,7 @@ from arviz_stats.base import array_stats
 from scipy import special
 
 from pplkit.density.algebra import restrict
+from pplkit.density.foreign import Tensor
 from pplkit.density.model import Density
 from pplkit.density.node import Array
 from pplkit.density.program import Program
@@ -62,17 +63,15 @@ class Draws:
 
     def get(self, name: str, elements: Array | None = None) -> Array:
         """Some elements of a stored variable, or of a Deterministic of the stored ones."""
-        value = self.density.quantities[name]
-        if elements is None or (elements.size == value.size and (np.diff(elements) == 1).all()):
-            if name in self.values:
-                return self.values[name]
-            node, size = value.node, value.size
-        elif name in self.values:
-            return self.values[name][:, elements]
-        else:
-            node, size = restrict(value.node, elements), elements.size
+        if name in self.values:
+            return self.values[name] if elements is None else self.values[name][:, elements]
+        return self.evaluate(self.density.quantities[name], elements)
+
+    def evaluate(self, value: Tensor, elements: Array | None = None) -> Array:
+        node = value.node if elements is None else restrict(value.node, elements)
         inputs = list(node.sources)
         arrays = (self.values[self.density.by_node[x].name] for x in inputs)
+        size = value.size if elements is None else elements.size
         return Program(inputs, [(node, size)])(*arrays, rows=len(self))[0]
 
     def law(self, name: str, moments: Callable[[], tuple[Array, Array]] | None = None) -> Law:
@@ -142,7 +141,7 @@ class Posterior:
             finite = finite if elements.size == size else np.full(size, finite.min())
             law = self.make_law(name) or self.sample.law(name)
             ids = np.arange(size).reshape(self.naming.shapes[name])
-            self._marginals[name] = Marginal(name, law, ids, finite)
+            self._marginals[name] = Marginal(name, law, ids, finite, self.naming.axes(name))
         return self._marginals[name]
 
     def thinned(self, count: int) -> "Posterior":

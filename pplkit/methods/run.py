@@ -123,8 +123,11 @@ class Run:
             np.repeat(np.arange(len(found)), sizes),
             np.concatenate([e for _, _, e in found]),
         )
-        discrete = np.array([not density.dtypes[name].startswith("float") for name, _, _ in found])
-        floor = np.where(discrete & (np.array(sizes) > _FEW_LABELS), LABEL_SD, 0.0)
+        indicator = np.array([density.is_indicator(name) for name, _, _ in found])
+        discrete = indicator | [
+            not density.dtypes[name].startswith("float") for name, _, _ in found
+        ]
+        floor = np.where(indicator | (discrete & (np.array(sizes) > _FEW_LABELS)), LABEL_SD, 0.0)
         return Columns(
             lambda i: self.naming.label(found[owners[i]][0], elements[i]),
             floor[owners],

@@ -11,14 +11,14 @@ from scipy import special, stats
 from pplkit.checks.modes import modes_of
 from pplkit.density.node import Array, Node, const
 from pplkit.density.program import Program
-from pplkit.density.variable import Variable
+from pplkit.density.variable import Bijection, Variable
 from pplkit.methods.curves import Integrated
 from pplkit.methods.lattice import Lattice
 from pplkit.methods.patches import find_patches, walls
 from pplkit.methods.posterior import Draws, Stratified
 from pplkit.results.checks import Check
 from pplkit.results.fit import Evidence
-from pplkit.results.laws import Law, Mapped, Mixed, Named, weighted_moments
+from pplkit.results.laws import Law, Mapped, Mixed, Named, mapped_normal, weighted_moments
 from pplkit.structure.collapse import Collapsed
 from pplkit.structure.conditionals import Conjugate
 from pplkit.structure.families import Wishart, WithMarginals
@@ -94,9 +94,26 @@ class Solution(ABC):
             mean, spread = weighted_moments(means, self.weights)
             return sample().law(name, lambda: (mean, np.sqrt(spread**2 + self.weights @ variances)))
         if name in self._by_name or value.size <= _MAX_ANALYTIC:
-            found = collapsed.normal_moments(value.node, value.size)
-            return self.normal_law(*found, value.size) if found else None
+            return self.affine_law(value.node, value.size)
         return None
+
+    def affine_law(self, node: Node, size: int) -> Law | None:
+        """Of an expression that is affine in a normal block, or the exp or inverse logit of one."""
+        if node.is_map("exp", "sigmoid"):
+            inner = self.affine_law(node.args[0], size)
+            if not isinstance(inner, Named) or inner.family != "Normal":
+                return None
+            upper = np.full(size, np.inf if node.is_map("exp") else 1.0)
+            return mapped_normal(*inner.moments(), Bijection(np.zeros(size), upper))
+        found = self.collapsed.normal_moments(node, size)
+        return self.normal_law(*found, size) if found else None
+
+    def needs_draws(self, name: str) -> bool:
+        """Whether a Deterministic's mean and sd can be had only from draws."""
+        if name in self._by_name or not self.density.quantities[name].node.sources:
+            return False
+        empty = Draws(self.density, {name: np.empty((0, 0))})  # a law is made without a look at it
+        return self.law(name, lambda: empty) is None
 
 
 class ClosedForm(Solution):

@@ -60,8 +60,19 @@ def _worst_elements(
         > 1e-9 * table["mean"].abs().replace(np.inf, 0)
     )
     errors = comparison.errors[varying if varying.any() else table.variable.isin(places)]
-    worst = set(errors.groupby(table.variable).max().nlargest(count).index)
+    errors = errors.groupby(table.variable).max()
+    worst = set(
+        _spread(errors, errors.index.to_series().map(lambda label: places[label][0]), count)
+    )
     return {label: place for label, place in places.items() if label in worst}
+
+
+def _spread(errors: pd.Series, variables: pd.Series, count: int) -> pd.Index:
+    """The worst `count`, but with no variable taking a second place until each has had one."""
+    turn = errors.groupby(variables).rank(ascending=False, method="first")
+    return (
+        pd.DataFrame({"turn": turn, "error": -errors}).sort_values(["turn", "error"]).index[:count]
+    )
 
 
 def densities(comparison: Any, names: Sequence[str] | None = None) -> Any:
@@ -112,16 +123,12 @@ def _errors(comparison: Any) -> list[Block]:
     )
     rows = table
     if count > _TABLE_ELEMENTS:
+        variables, errors = table.variable.str.partition("[")[0], comparison.errors
+        by_method = table.groupby("method", sort=False).groups.values()
         rows = table.loc[
-            comparison.errors[table.index]
-            .groupby(table.method)
-            .nlargest(_TABLE_ELEMENTS)
-            .index.get_level_values(-1)
+            [i for own in by_method for i in _spread(errors[own], variables[own], _TABLE_ELEMENTS)]
         ]
-        rows = rows.iloc[
-            np.argsort(rows.method.map(list(comparison.fits).index).to_numpy(), kind="stable")
-        ]
-        note = f"Of {count:,} elements, these are each method's {_TABLE_ELEMENTS} worst. {note}"
+        note = f"Of {count:,} elements, these are each method's worst, a variable at a time. {note}"
     shown = {
         "Method": rows.method.to_numpy(),
         "Variable": rows.variable.to_numpy(),
@@ -143,7 +150,7 @@ def _errors(comparison: Any) -> list[Block]:
     for column in [c for c in table.columns if f"{c} error" in table.columns]:
         asked = table.dropna(subset=[column])
         asked = asked.loc[sorted(asked[f"{column} error"].abs().nlargest(24).index)]
-        errors = asked[f"{column} error"].round(9) + 0
+        gaps = asked[f"{column} error"].round(9) + 0
         blocks.append(
             Table(
                 pd.DataFrame(
@@ -151,7 +158,7 @@ def _errors(comparison: Any) -> list[Block]:
                         "Method": asked.method,
                         "Variable": asked.variable,
                         column: asked[column],
-                        "Error": errors,
+                        "Error": gaps,
                     }
                 )
             )
@@ -187,7 +194,7 @@ def _diagnostics(comparison: Any) -> list[Block]:
         draws = {
             label: found.get(name, np.array([i])).reshape(found.chains, -1)
             for label, (name, i) in elements.items()
-            if name in fit
+            if name in fit and not fit[name].discrete
         }
         table = pd.DataFrame(
             {
@@ -223,7 +230,7 @@ def comparison_blocks(
     if not comparison.fits:
         return blocks
     total = comparison.table.variable[comparison.table.variable != ""].nunique()
-    which = f" These are the {_PANELS} worst of {total:,} elements." * (total > _PANELS)
+    which = f" These are the worst of {total:,} elements, a variable at a time." * (total > _PANELS)
     blocks += [Heading(f"Errors against {comparison.reference_name}"), *_errors(comparison)]
     blocks.append(
         Figure(densities(comparison), f"Each method's marginal over the reference, in grey.{which}")

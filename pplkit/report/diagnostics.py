@@ -63,6 +63,13 @@ def chain_figures(draws: Mapping[str, Array], diverging: Array | None) -> dict[s
 def ecdf_figure(ranks: pd.DataFrame, failures: int) -> Any:
     tree = _tree("prior_sbc", {str(label): ranks[label].to_numpy()[None] for label in ranks})
     figure = _drawn(az.plot_ecdf_pit, tree, 2.8 * -(-ranks.shape[1] // 3), col_wrap=3)
+    figure.supylabel("ECDF less uniform", fontsize="medium")
+    figure.supxlabel("Marked points are those most at odds with uniform ranks.", fontsize="small")
+    reach = 1.2 * max(np.abs(line.get_ydata()).max() for ax in figure.axes for line in ax.lines)
+    for ax in figure.axes:
+        ax.set_ylim(-reach, reach)
+        for text in ax.texts:  # ArviZ places the p-value for the limits that it chose
+            text.set(transform=ax.transAxes, position=(0.03, 0.93))
     if failures:
         figure.suptitle(f"{failures} more replications failed")
     return figure

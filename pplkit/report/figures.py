@@ -126,7 +126,7 @@ def densities_figure(
             look = style(name, i) | ({"marker": "o", "markersize": 3} if discrete else {})
             ax.plot(x, heights(law, x), label=literal(name), **look)
         top = np.max(right[np.isfinite(right)], initial=0)
-        ax.set_ylim(0, min(ax.get_ylim()[1], 2.5 * top) or 1)
+        ax.set_ylim(0, min(ax.get_ylim()[1], 4 * top) or 1)
         ax.set_xlabel(literal(label))
     axes[0].set_ylabel(height)
     legend(figure)
@@ -149,6 +149,7 @@ def errors_figure(errors: Mapping[str, tuple[Array, Array]]) -> Figure:
                 linewidths=0,
                 color=style(name, row)["color"],
             )
+    left.locator_params(axis="x", nbins=5)
     if np.abs(left.get_xlim()).max() > 5:
         left.set_xscale("symlog", linthresh=1)
     if right.get_xlim()[1] > 5:

@@ -164,6 +164,13 @@ class Fit:
         return self.evidence.value if self.evidence else None
 
     def __getitem__(self, name: str) -> Marginal:
+        variable = str(name).partition("[")[0]
+        if (
+            name not in self
+            and variable in self
+            and name in (labels := self.naming.labels(variable))
+        ):
+            return self[variable].ravel()[labels.index(name)]
         if name not in self:
             known = ", ".join(self.source.names)
             raise UnknownVariableError(f"This fit has no variable {name!r}. It has: {known}.")
@@ -171,6 +178,11 @@ class Fit:
 
     def __contains__(self, name: object) -> bool:
         return name in self.source.names
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "A Fit cannot be pickled. Save fit.idata.to_netcdf(path), or pass on fit.idata."
+        )
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.var_names)
@@ -217,7 +229,10 @@ class Fit:
         hidden = sum(map(self.naming.size, self.var_names)) - rows
         notes += [f"and {hidden:,} more rows in summary()"] * (hidden > 0)
         notes += [f"log evidence {self.evidence}"] * bool(self.evidence)
-        notes += [f"passed over {a.method}: {a.outcome}" for a in self.attempts[:-1]]
+        notes += [
+            f"passed over {a.method}: {a.outcome.removesuffix(' Use pk.fit.')}"
+            for a in self.attempts[:-1]
+        ]
         return [*notes, f"{self.method}, {sum(self.seconds.values()):.2g} s"]
 
     def text(self, rows: int = _ROWS_SHOWN) -> str:

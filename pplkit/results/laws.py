@@ -59,7 +59,21 @@ _SHOWN: dict[str, tuple[str, Callable[..., dict[str, Array]]]] = {
 }
 
 
-class Named(Law):
+class _FromScipy(Law):
+    @abstractmethod
+    def _call(self, method: str, x: Array, i: Array) -> Array: ...
+
+    def density(self, x: Array, i: Array) -> Array:
+        return self._call("pmf" if self.discrete else "pdf", x, i)
+
+    def cdf(self, x: Array, i: Array) -> Array:
+        return self._call("cdf", x, i)
+
+    def sf(self, x: Array, i: Array) -> Array:
+        return self._call("sf", x, i)
+
+
+class Named(_FromScipy):
     """A SciPy distribution, with an array of each argument."""
 
     def __init__(self, distribution: Any, **arguments: Any) -> None:
@@ -77,15 +91,6 @@ class Named(Law):
         mean, variance = self.distribution.stats(**self.arguments)
         return or_infinite(mean), np.sqrt(or_infinite(variance))
 
-    def density(self, x: Array, i: Array) -> Array:
-        return self._call("pmf" if self.discrete else "pdf", x, i)
-
-    def cdf(self, x: Array, i: Array) -> Array:
-        return self._call("cdf", x, i)
-
-    def sf(self, x: Array, i: Array) -> Array:
-        return self._call("sf", x, i)
-
     def ppf(self, q: Array, i: Array) -> Array:
         return self._call("ppf", q, i)
 
@@ -94,7 +99,7 @@ def or_infinite(moment: Array) -> Array:
     return np.where(np.isnan(moment), np.inf, moment)
 
 
-class Mixed(Law):
+class Mixed(_FromScipy):
     """A weighted mixture of one SciPy family; arguments have a row for each component."""
 
     def __init__(self, distribution: Any, weights: Array, **arguments: Array) -> None:
@@ -126,15 +131,6 @@ class Mixed(Law):
             mean = self.weights @ means
             variance = self.weights @ (variances + (means - mean) ** 2)
         return or_infinite(mean), np.sqrt(or_infinite(variance))
-
-    def density(self, x: Array, i: Array) -> Array:
-        return self._call("pmf" if self.discrete else "pdf", x, i)
-
-    def cdf(self, x: Array, i: Array) -> Array:
-        return self._call("cdf", x, i)
-
-    def sf(self, x: Array, i: Array) -> Array:
-        return self._call("sf", x, i)
 
     def ppf(self, q: Array, i: Array) -> Array:
         heaviest = {

@@ -1,6 +1,6 @@
 """The distribution of one variable, with SciPy's methods."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,8 +15,8 @@ class Marginal:
     """The marginal distribution of each element of a variable.
 
     Results are shaped like the variable, and arguments broadcast against that shape as they do
-    in SciPy. Index it to get the marginals of some elements: ``fit["b"][0].sf(0)``. A mean or sd
-    that does not exist is infinite.
+    in SciPy. Index it, by position or by text coords, for some elements: ``fit["b"][0].sf(0)``. A
+    mean or sd that does not exist is infinite.
 
     Attributes
     ----------
@@ -28,15 +28,35 @@ class Marginal:
         Of a named family, by PyMC's names; Gamma has shape `alpha` and rate `beta`.
     """
 
-    def __init__(self, name: str, law: Law, elements: Array, finite: Array | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        law: Law,
+        elements: Array,
+        finite: Array | None = None,
+        axes: Sequence[Sequence[Any]] = (),
+    ) -> None:
         self.name, self._law, self._elements, self._finite = name, law, elements, finite
+        self._axes = axes
         self.shape, self.family, self.discrete = elements.shape, law.family, law.discrete
 
     def __getitem__(self, index: Any) -> "Marginal":
-        part = Marginal(self.name, self._law, np.asarray(self._elements[index]), self._finite)
+        keys = index if isinstance(index, tuple) else (index,)
+        places = tuple(
+            self._place(axis, key) if isinstance(key, str) else key for axis, key in enumerate(keys)
+        )
+        part = Marginal(self.name, self._law, np.asarray(self._elements[places]), self._finite)
         if "_moments" in vars(self):
             vars(part)["_moments"] = self._moments
         return part
+
+    def _place(self, axis: int, label: str) -> int:
+        labels = [str(known) for known in self._axes[axis]] if axis < len(self._axes) else []
+        if label not in labels:
+            raise InputError(
+                f"Axis {axis} of {self.name} has no label {label!r}; it has {labels[:10]}."
+            )
+        return labels.index(label)
 
     def ravel(self) -> "Marginal":
         """The same marginals along one axis."""

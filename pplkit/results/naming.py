@@ -18,15 +18,22 @@ class Naming:
     def size(self, name: str) -> int:
         return int(np.prod(self.shapes[name], dtype=int))
 
+    def axes(self, name: str) -> list[Sequence[Any]]:
+        """The coords of each axis, or its positions if it has none."""
+        dims = [*self.dims.get(name, ()), *[None] * len(self.shapes[name])]
+        return [
+            self.coords.get(dim or "", range(size))
+            for dim, size in zip(dims, self.shapes[name], strict=False)
+        ]
+
     def label(self, name: str, element: int) -> str:
         """Such as "b[0]", or "b[height]" where the dimension has coords."""
         shape = self.shapes[name]
         if not shape:
             return name
-        dims: list[Any] = [*self.dims.get(name, ()), *[None] * len(shape)]
-        index = map(int, np.unravel_index(element, shape))
         parts = (
-            self.coords[d][i] if d in self.coords else i for d, i in zip(dims, index, strict=False)
+            axis[int(i)]
+            for axis, i in zip(self.axes(name), np.unravel_index(element, shape), strict=True)
         )
         return f"{name}[{', '.join(map(str, parts))}]"
 

@@ -102,7 +102,7 @@ def _read(run: Run, posterior: Any) -> Draws:
                 f"The draws of {v.name} need the dimensions chain and draw; they have {array.dims}."
             )
         dims = [dim for dim in run.naming.dims.get(v.name, ()) if dim and dim in array.dims]
-        array = array.transpose("chain", "draw", *(dims if len(dims) == len(v.shape) else [...]))
+        array = array.transpose("chain", "draw", *(dims if len(dims) == len(v.shape) else []), ...)
         if array.shape[2:] != v.shape:
             raise InputError(
                 f"{v.name} has shape {v.shape} in the model but {array.shape[2:]} in the draws."

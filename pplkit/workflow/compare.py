@@ -77,7 +77,7 @@ class Comparison:
         if not self.fits:
             return "None of these methods applies to this model."
         if others.empty:
-            return f"Every method that applies can be trusted here: {_listed(trusted)}."
+            return f"Every fit here can be trusted: {_listed(trusted)}."
         name = others.error.idxmax()
         row = others.loc[name]
         if np.isnan(row.sd_ratio):

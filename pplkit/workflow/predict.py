@@ -7,16 +7,20 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
+from pplkit.checks.survey import finite_moments
+from pplkit.checks.tails import without_poles
+from pplkit.density.foreign import Tensor
+from pplkit.density.indexing import broadcast
 from pplkit.density.model import Density
 from pplkit.density.node import Array
 from pplkit.density.prior import improper, prior_draws
-from pplkit.density.simulate import data_behind, parameters, simulate, whole
+from pplkit.density.simulate import parameters, simulate, whole
 from pplkit.density.variable import family_of
 from pplkit.errors import DataError, InputError, NotApplicableError, TooLargeError
+from pplkit.methods.approximation import draws_check
 from pplkit.methods.exact import run_exact
 from pplkit.methods.posterior import Draws
 from pplkit.methods.run import MAX_STORED, Run, Seed, generator
-from pplkit.results.checks import Check
 from pplkit.results.fit import Fit
 from pplkit.results.laws import Law
 from pplkit.results.marginal import Marginal
@@ -24,6 +28,7 @@ from pplkit.results.sampled import Sampled
 from pplkit.structure.factors import named_parameters
 from pplkit.structure.predictive import FAMILIES, compound
 from pplkit.workflow.fit import run_fit
+from pplkit.workflow.new_data import new_data, new_shape
 
 # Predictive draws are repeated over the posterior's until there are about this many, room allowing.
 _PREDICTIVE_DRAWS, _ROOM = 16_000, 4_000_000
@@ -45,9 +50,9 @@ def predictive(
     ----------
     fit : Fit
     name : str, optional
-        The observed variable; it may be left out if there is only one.
-    data : dict, optional
-        New values for `pm.Data`, by name, of any length. The model's own are not touched.
+        An observed variable or a Deterministic. It may be left out if only one is observed.
+    data : dict or DataFrame, optional
+        New values for `pm.Data`, by name, with any number of rows. The model's are not touched.
     random_seed : int or Generator, optional
 
     Returns
@@ -61,20 +66,31 @@ def predictive(
     """
     source = _source(fit)
     density = source.density
-    rv = _observed(density, name)
-    new, shape = _new_data(source, rv, data or {})
-    size = int(np.prod(shape, dtype=int))
+    rv = _predicted(density, name)
+    new = new_data(source, {} if data is None else data)
+    old_shape = (
+        density.observed[rv].shape if rv in density.observed else source.naming.shapes[rv.name]
+    )
+    shape = new_shape(density, rv, old_shape, new)
     try:
-        law = _analytic(source, rv, new, shape) or _from_draws(
-            source, rv, new, shape, generator(random_seed)
-        )
+        if rv in density.observed:
+            law = _analytic(source, rv, new, shape) or _from_draws(
+                source, rv, new, shape, generator(random_seed)
+            )
+        else:
+            law = _deterministic(source, rv, new, shape)
     except (ValueError, IndexError) as error:
         if isinstance(error, InputError):
             raise
-        raise InputError(
-            f"{rv.name} cannot be predicted from these data and draws: {error}"
+        given = ", ".join(
+            f"{v.name} of shape {x.shape}" for v, x in new.items() if v in density.graphs.data
+        )
+        raise DataError(
+            f"{rv.name} cannot be predicted{f' from {given}' if given else ''}: a value is "
+            "impossible, or a "
+            f"length is tied to that of a parameter ({error})."
         ) from error
-    return Marginal(rv.name, law, np.arange(size).reshape(shape))
+    return Marginal(rv.name, law, np.arange(np.prod(shape, dtype=int)).reshape(shape))
 
 
 def prior_predictive(
@@ -118,15 +134,11 @@ def prior_fit(run: Run) -> Fit:
         draws = Draws.of(density, prior_draws(density, run.count(), run.rng))
     except NotApplicableError:
         return run_fit(run)
-    direct = Check(
-        "independent draws",
-        len(draws) >= 1000,
-        len(draws),
-        1000,
-        "drawn directly from the prior",
-        "take more draws",
+    moments = without_poles(density, finite_moments(density), draws.free)
+    posterior = run.posterior(moments, make_draws=lambda: draws)
+    return run.finish(
+        "forward sampling", posterior, [draws_check(run, draws, list(density.watch), moments)]
     )
-    return run.finish("forward sampling", run.posterior(make_draws=lambda: draws), [direct])
 
 
 def extend(
@@ -201,79 +213,28 @@ def _require_room(rows: int, size: int) -> None:
         )
 
 
-def _observed(density: Density, name: str | None) -> Any:
-    known = {rv.name: rv for rv in density.observed}
-    if name is None and len(known) == 1:
-        return next(iter(known.values()))
-    if name not in known:
+def _predicted(density: Density, name: str | None) -> Any:
+    known = {v.name: v for v in (*density.observed, *density.graphs.deterministics)}
+    if name is None and len(density.observed) == 1:
+        return next(iter(density.observed))
+    if not isinstance(name, str) or name not in known:
         raise InputError(
-            f"{name!r} is not an observed variable. Choose from: {', '.join(known) or 'none'}."
+            f"name must be an observed variable or a Deterministic ({', '.join(known)}); got "
+            f"{name!r:.60}."
         )
     return known[name]
 
 
-def _new_data(
-    source: Any, rv: Any, data: Mapping[str, Any]
-) -> tuple[dict[Any, Array], tuple[int, ...]]:
-    """The data by variable, and the observed variable's shape once their new lengths carry over."""
-    density = source.density
-    known = {v.name: v for v in density.graphs.data if v in density.data}
-    parents = data_behind(density, rv)
-    new: dict[Any, Array] = {}
-    old_shape = density.observed[rv].shape
-    shape = list(old_shape)
-    set_by: dict[int, tuple[str, int]] = {}
-    for name, given in data.items():
-        if name not in known:
-            raise InputError(
-                f"{name!r} is not a pm.Data of the model. Choose from: "
-                f"{', '.join(known) or 'none'}."
-            )
-        variable, old = known[name], density.data[known[name]]
-        new[variable] = value = _like(name, given, old)
-        for dim, before, after in zip(
-            [*source.naming.dims.get(name, ()), *[None] * old.ndim],
-            old.shape,
-            value.shape,
-            strict=False,
-        ):
-            if dim is not None and (length := source.model.dim_lengths[dim]) in density.data:
-                new[length] = np.asarray(after)
-            if before != after and before in old_shape:
-                axis = old_shape.index(before)
-                if set_by.setdefault(axis, (name, after))[1] != after:
-                    raise InputError(
-                        f"{name} has {after} rows but {set_by[axis][0]} has {set_by[axis][1]}."
-                    )
-                shape[axis] = after
-    for axis, (name, _) in set_by.items():
-        stale = [
-            k
-            for k, v in known.items()
-            if v in parents and v not in new and density.data[v].shape[:1] == (old_shape[axis],)
-        ]
-        if stale and old_shape[axis] > 1:
-            raise InputError(f"{name} has a new length, so {', '.join(stale)} must be given too.")
-    return new, tuple(shape)
-
-
-def _like(name: str, given: Any, old: Array) -> Array:
-    try:
-        value = np.asarray(given, dtype=float)
-    except (TypeError, ValueError) as error:
-        raise DataError(f"The new {name} is not numeric: {error}") from error
-    value = (
-        value.reshape(1, *value.shape)
-        if value.ndim == old.ndim - 1 and value.shape == old.shape[1:]
-        else value
-    )
-    if value.ndim != old.ndim or not value.size:
-        raise DataError(f"The new {name} has shape {value.shape}, but the model's has {old.shape}.")
-    if not np.isfinite(value).all():
-        raise DataError(f"The new {name} holds NaN or infinity.")
-    if old.dtype.kind != "f" and (value.astype(old.dtype) != value).any():
-        raise DataError(f"{name} holds values of type {old.dtype}, and the new ones are not.")
-    return value.astype(old.dtype)
+def _deterministic(
+    source: Any, variable: Any, new: dict[Any, Array], shape: tuple[int, ...]
+) -> Law:
+    density, size = source.density, int(np.prod(shape, dtype=int))
+    value = Tensor(broadcast(density.lowering(new)(variable), shape), shape)
+    if source.solution and (law := source.solution.affine_law(value.node, size)):
+        return law
+    sample = source.sample.require_all("Prediction")
+    discrete = not variable.dtype.startswith("float")
+    return Sampled(lambda i: sample.evaluate(value, i), size, len(sample), sample.weights, discrete)
 
 
 def _analytic(source: Any, rv: Any, new: dict[Any, Array], shape: tuple[int, ...]) -> Law | None:
@@ -286,8 +247,12 @@ def _analytic(source: Any, rv: Any, new: dict[Any, Array], shape: tuple[int, ...
     if found is None:
         return None
     if found.build is None:
-        return solution.normal_law(*found.nodes, size)
-    return solution.mixture([(node, size) for node in found.nodes], found.build)
+        law = solution.normal_law(*found.nodes, size)
+    else:
+        law = solution.mixture([(node, size) for node in found.nodes], found.build)
+    if law and np.isnan(law.cdf(np.zeros(size), np.arange(size))).any():
+        raise ValueError("its parameters are out of range")
+    return law
 
 
 def _from_draws(

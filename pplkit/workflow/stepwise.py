@@ -19,7 +19,7 @@ from pplkit.workflow.predict import predictive, prior_fit
 MAX_STEPS = 200
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Steps:
     """Fits to more and more of the data.
 
@@ -43,25 +43,37 @@ class Steps:
         return found[min(seen, found.shape[0] - 1)] if found.shape else found
 
     def plot(self, var_names: Sequence[str] | str | None = None) -> Any:
-        """One matplotlib figure: each step's posterior, and its predictive.
+        """One matplotlib figure: each step's posterior, and its predictive for the last row.
 
-        By default it shows the first three elements of the model's variables.
+        By default it shows the first five elements, taking the shortest variables first.
         """
         from pplkit.report.figures import steps_figure
 
-        last = self.fits[max(self.fits)]
-        names = [var_names] if isinstance(var_names, str) else var_names or last.var_names
+        end = max(self.fits)
+        last = self.fits[end]
+        names = (
+            [var_names]
+            if isinstance(var_names, str)
+            else var_names or sorted(last, key=last.naming.size)
+        )
         elements = [(name, i) for name in names for i in range(last[name].ravel().shape[0])]
         panels = {
             last.naming.label(name, i): {
                 seen: fit[name].ravel()[i] for seen, fit in self.fits.items()
             }
-            for name, i in elements[: 8 if var_names else 3]
+            for name, i in elements[: 11 if var_names else 5]
         }
-        panels[f"next {self.observed}"] = {
-            seen: self.predictive(seen).ravel()[0] for seen in self.fits
+        # One row for all steps: in a regression each row has a predictive of its own.
+        found = {
+            seen: predictive(fit, self.observed).ravel()[-1] for seen, fit in self.fits.items()
         }
-        return steps_figure(panels)
+        return steps_figure(panels | {f"a new {self.observed}": found})
+
+    def __repr__(self) -> str:
+        lines = {
+            seen: f"{fit.method}, {fit.verdict}" for seen, fit in self.fits.items()
+        } | self.skipped
+        return "\n".join(f"{seen} seen: {lines[seen]}" for seen in sorted(lines))
 
 
 def stepwise(

@@ -147,3 +147,15 @@ def test_regression_with_a_flat_prior_gives_the_classical_intervals():
 def test_limits(declare, cause):
     with pytest.raises(pk.TooLargeError, match=cause):
         pk.exact(built(declare)[0])
+
+
+def test_a_long_tailed_deterministic_is_analytic_or_not_trusted():
+    with pm.Model() as model:
+        x = pm.Normal("x", 0, 2.5, shape=2)
+        pm.Deterministic("odds", pt.exp(x))
+        pm.Deterministic("rare", x[0] > 9)
+        fit = pk.exact(model, **QUIET)
+        assert fit.trusted
+        assert_matches(fit, stats.lognorm(2.5), "odds")
+        pm.Deterministic("total", pt.exp(x).sum())
+        assert "Monte Carlo error in total" in pk.exact(model, **QUIET).verdict

@@ -130,7 +130,7 @@ def test_a_likelihood_built_from_others_goes_through_pymc():
 @pytest.mark.parametrize(
     ("name", "data", "cause"),
     [
-        ("b", {}, "not an observed"),
+        ("b", {}, "must be an observed"),
         ("y", {"z": [1]}, r"not a pm\.Data"),
         ("y", {"x": [np.nan]}, "NaN"),
         ("y", {"x": [[1]]}, "shape"),
@@ -211,3 +211,35 @@ def test_steps_of_a_hierarchy_and_of_a_list_of_models():
         "Gamma(13, 3)",
         "Gamma(18, 4)",
     ]
+
+
+def shop():
+    with pm.Model(coords={"feature": ["age", "income"]}) as model:
+        x = pm.Data("x", np.column_stack([X, X**2]), dims=("row", "feature"))
+        effect = pm.Normal("a", shape=2)[pm.Data("group", np.array([0, 1, 1, 0]))]
+        p = pm.Deterministic("p", pm.math.sigmoid(effect + x @ pm.Normal("b", dims="feature")))
+        pm.Binomial("y", pm.Data("n", np.full(4, 50)), p, observed=[20, 30, 35, 45])
+    return pk.fit(model, **QUIET)
+
+
+def test_a_deterministic_on_new_rows_with_labelled_columns():
+    fit = shop()
+    new = {"x": pd.DataFrame({"income": [4.0], "age": [2.0]}), "group": [1]}
+    assert pk.predictive(fit, "p", new).mean() == pytest.approx([fit["p"][2].mean()])
+    assert fit["b"]["income"].mean() == fit["b[income]"].mean() == fit["b"].mean()[1]
+    assert pk.predictive(pk.exact(line()), "mean", pd.DataFrame({"x": [2.0]})).family == "StudentT"
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"x": [[1.0]]}, r"x of shape \(1, 1\)"),
+        ({"group": [-1]}, "not seen"),
+        ({"group": [2]}, "group"),
+        ({"n": [-5]}, "n of shape"),
+        ({"n": [0.5]}, "type"),
+    ],
+)
+def test_impossible_new_rows_are_refused(change, cause):
+    with pytest.raises(pk.DataError, match=cause):
+        pk.predictive(shop(), "y", {"x": [[1.0, 2.0]], "group": [0], "n": [5]} | change)
