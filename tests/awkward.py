@@ -439,3 +439,83 @@ def unused_flat_variable():
     pm.Flat("spare", shape=2)
     pm.Normal("y", pm.Normal("m"), 1, observed=1.0)
     return Refusal("spare")
+
+
+@awkward
+def spike_and_slab():
+    parts = [pm.MvNormal.dist(np.zeros(6), variance * np.eye(6)) for variance in (1e-4, 1)]
+    pm.Mixture("x", [0.5, 0.5], parts)
+    return {"x": (0, np.sqrt(0.50005))}
+
+
+@awkward
+def rare_wide_component():
+    pm.NormalMixture("x", [0.999, 0.001], [0, 0], [1, 100])
+    return {"x": (0, np.sqrt(10.999))}
+
+
+@awkward
+def rare_label_that_widens_everything():
+    pm.StudentT("x", 30, sigma=pt.switch(pm.Bernoulli("z", 0.02), 100, 1), shape=8)
+    return {"x": (0, np.sqrt(200.98 * 30 / 28))}
+
+
+@awkward
+def counts_with_an_empty_gap():
+    pm.Mixture("n", [0.5, 0.5], pm.Poisson.dist([5, 5000]))
+    return {"n": (2502.5, np.sqrt(2502.5 + 2497.5**2))}
+
+
+@awkward
+def inflated_zero_far_from_the_rest():
+    pm.ZeroInflatedPoisson("n", 0.9, 5000)
+    return {"n": (4500, np.sqrt(4500 + 0.09 * 5000**2))}
+
+
+@awkward
+def support_in_two_pieces():
+    pieces = [pm.Uniform.dist(0, 1), pm.Uniform.dist(100, 101)]
+    pm.Mixture("x", [0.5, 0.5], pieces, initval=0.5, default_transform=None)
+    return {"x": (50.5, np.sqrt(2500 + 1 / 12))}
+
+
+@awkward
+def division_of_whole_numbers():
+    pm.Deterministic("whole", pt.floor(pm.DiscreteUniform("z", 48, 49) / 49))
+    return {"whole": (0.5, 0.5)}
+
+
+@awkward
+def division_with_no_pole():
+    x, w = pm.Normal("x"), pm.Normal("w")
+    pm.Deterministic("angle", pt.arctan(w / x))
+    return {"angle": of(stats.uniform(-np.pi / 2, np.pi))}
+
+
+@awkward
+def wide_plateau():
+    pm.Laplace("y", pm.Flat("x"), 1, observed=[-1e6, 1e6])
+    return {"x": of(stats.uniform(-1e6, 2e6))}
+
+
+@awkward
+def flat_prior_with_a_distant_wall():
+    pm.Potential("wall", pt.switch(pm.HalfFlat("x") < 1e9, 0, -np.inf))
+    return {"x": of(stats.uniform(0, 1e9))}
+
+
+@awkward
+def direction():
+    kappa = pm.HalfNormal("kappa", 3)
+    y = np.array([2.9, -3.0, 2.5, 3.1, -2.6])
+    pm.VonMises("y", pm.VonMises("mu", 3, 1), kappa, observed=y)
+
+    def log_density(m, k):
+        return (
+            k * np.cos(y - m[..., None]).sum(-1)
+            - 5 * np.log(special.i0(k))
+            + np.cos(m - 3)
+            - k**2 / 18
+        )
+
+    return on_mesh(log_density, 600, mu=(-np.pi, np.pi), kappa=(0, 16))

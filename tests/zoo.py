@@ -132,3 +132,17 @@ def discrete(rng):
     mu = pm.Normal("mu", shape=(3, 2))
     pm.Normal("y", mu[z] + pt.switch(np.arange(6) < k, 1, 0)[:, None], 1, observed=np.ones((6, 2)))
     pm.Normal("first", pm.Normal("v", shape=6)[:k].sum(), 1, observed=0.3)
+
+
+@specimen
+def areas(rng):
+    neighbours = np.eye(3, k=1) + np.eye(3, k=-1)
+    pm.CAR("x", np.zeros(3), neighbours, pm.Beta("alpha", 2, 2), pm.Gamma("tau", 2, 1))
+
+
+@specimen
+def partly_infinite_bounds(rng):
+    bounds = {"lower": np.array([-np.inf, 0, 1]), "upper": np.array([1, np.inf, 3])}
+    u = pm.Normal("u")
+    pm.TruncatedNormal("y", u, pm.HalfNormal("s"), **bounds, observed=[0.3, 1.2, 2.5])
+    pm.Potential("logic", pt.xor(u > -5, u > 5) + pt.clip(u, 0.5, -0.5))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
+from pplkit.checks.slabs import slabs
 from pplkit.density.branches import branch_tops
 from pplkit.density.climb import climb
 from pplkit.density.concavity import is_concave
@@ -77,6 +78,8 @@ def _search(density: Density, target: Target) -> Modes:
         complete = all(peak.log_mass < top + np.log(_SLIGHT) for peak in peaks[before:])
         if complete or len(peaks) >= _MAX_MODES:
             break
+    if best := max((p for p in peaks if p.is_mode), key=lambda p: p.log_mass, default=None):
+        peaks += slabs(target, best, max(2, count // 4), rng)
     return Modes(sorted(peaks, key=lambda peak: -round(peak.log_mass, 6)), starts, complete, funnel)
 
 
@@ -168,14 +171,19 @@ def add_peaks(target: Target, peaks: list[Peak], starts: Array, base: Peak) -> b
         peak = find_peak(target, ends[i])
         if escaped(target, peak).any():
             funnel, wasted = True, wasted + 1
-        elif peak.ending in ("mode", "kink", "wall") and not any(
-            _same(target, peak, p) for p in peaks
+        elif _holds_mass(peak) and not any(
+            _same(target, peak, p) for p in peaks if p.ending != "slab"
         ):
             peaks.append(peak)
             known += [peak] * peak.is_mode
         else:
             wasted += 1
     return funnel
+
+
+def _holds_mass(peak: Peak) -> bool:
+    plateau = peak.ending == "singular" and peak.sd.max() < 1e12
+    return plateau or peak.ending in ("mode", "kink", "wall")
 
 
 def _same(target: Target, a: Peak, b: Peak) -> bool:
@@ -202,11 +210,12 @@ def modes_check(target: Target, modes: Modes, points: Array, remedy: str) -> Che
         )
         return Check(name, True, 0, _INFLUENCE, how, remedy)
     points = points[:: max(1, len(points) // 4000)]
-    nearest = np.argmin([peak.distance(points) for peak in modes.peaks], axis=0)
+    nearest = np.argmax([peak.logp - peak.distance(points) / 2 for peak in modes.peaks], axis=0)
     visits = np.bincount(nearest, minlength=len(modes.peaks)) / len(points)
     missed = np.where(visits < modes.shares / 20, modes.shares, 0)
     with np.errstate(all="ignore"):
-        gaps = np.abs([peak.point for peak in modes.peaks] - points.mean(axis=0)) / points.std(
+        centre = points.mean(axis=0)
+        gaps = np.array([np.hypot(p.point - centre, p.sd) for p in modes.peaks]) / points.std(
             axis=0
         )
         distance = np.nan_to_num(gaps, nan=0).max(axis=1)

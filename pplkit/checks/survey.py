@@ -26,9 +26,12 @@ _MAX_CROSS_CHECKED = 20
 def finite_moments(density: Density) -> Array:
     """How many moments, up to 2, each watched column has. Raises if there is no posterior."""
     reduced = reduced_of(density)
-    if reduced.collapsed and unguarded(density) and density.target.dim <= MAX_NEWTON:
-        existence(density, density.target)  # it can name the variables that were integrated out
-    return existence(density, reduced.target)
+    # Only the joint density shows the tails of the variables that were integrated out.
+    wanted = unguarded(density) or density.graphs.deterministics
+    joint = reduced.collapsed and wanted and density.target.dim <= MAX_NEWTON
+    return np.minimum(
+        existence(density, density.target) if joint else 2, existence(density, reduced.target)
+    )
 
 
 def _peaks(density: Density, least: float) -> list[Peak]:

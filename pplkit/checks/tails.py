@@ -4,14 +4,13 @@ The density is followed far out along rays, and along ridges where other coordin
 conditional mode. If a slice through a generic point does not integrate, the whole does not.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from pplkit.density.concavity import is_concave
 from pplkit.density.model import Density
-from pplkit.density.node import Array, Node, Range, ancestry
+from pplkit.density.node import Array, ancestry
 from pplkit.density.peak import (
     MAX_NEWTON,
     Peak,
@@ -22,15 +21,15 @@ from pplkit.density.peak import (
     stretch,
     typical,
 )
-from pplkit.density.prior import may_be_heavy, unguarded
+from pplkit.density.prior import is_cut_off, may_be_heavy, unguarded
 from pplkit.density.target import Target
 from pplkit.errors import ImproperPosteriorError
 from pplkit.results.checks import Check
 
 # How far a walk goes: in sds for a plain coordinate, in units of the log or logit otherwise.
 _RAY = {False: 10.0 ** np.arange(2, 13, 2), True: np.array([10.0, 20, 40, 80, 160, 300])}
-_RIDGE = {False: 10.0 ** np.arange(2, 6), True: np.array([3.0, 6, 9, 12])}
-_OBLIQUE = 10.0 ** np.arange(1, 5)
+_RIDGE = {False: 10.0 ** np.array([2, 4, 7, 10]), True: np.array([3.0, 6, 9, 12])}
+_OBLIQUE = 10.0 ** np.arange(1, 11, 3)
 # Log mass that falls more slowly than this, for each unit of log distance, is taken as level.
 _LEVEL = 1e-4
 # A fall in log density after which nothing further out can matter, unless the prior is improper.
@@ -66,7 +65,7 @@ class _Walk:
         out = np.full(finite.size, 2)
         for order in (2, 1):
             share = self.log_mass[rows] + order * size
-            growing = (share[1] - share[0] > -0.01 * span) | (size[1] == _OVERFLOW)
+            growing = (share[1] - share[0] > -0.004 * span) | (size[1] == _OVERFLOW)
             matters = share[1] - (self.log_mass[1] + order * scale) > np.log(1e-4)
             out[rising & growing & matters] = order - 1
         return out
@@ -116,11 +115,13 @@ def _examine(density: Density, target: Target) -> Array:
         ]
     )
     suspects |= in_exponent
-    order = np.lexsort((-base.sd, _rank_in_variable(target, base.sd), ~open_ended))
+    troubled = np.zeros(target.dim, bool) if peak.direction is None else involved(peak.direction)
+    order = np.lexsort((-base.sd, _rank_in_variable(target, base.sd), ~troubled, ~open_ended))
     order = order[suspects[order]]
     for j in order[: int(np.clip(1e8 / max(target.work, 1), 8, _MAX_RAYS))]:
         for sign in (1, -1):
-            if walk := _ray(target, point, j, sign, base.sd[j], target.transformed[j]):
+            walk = _ray(target, point, j, sign, base.sd[j], target.transformed[j])
+            if walk and walk.slopes()[-1] > -_GONE and not _cut(density, target, point, j, sign):
                 if open_ended[j] and walk.slopes()[-1] > -_LEVEL:
                     raise _refuse(target, j, "does not fall off in the tail of")
                 moments = np.minimum(moments, walk.finite_moments())
@@ -142,11 +143,20 @@ def _examine(density: Density, target: Target) -> Array:
                 continue
             before, last = walk.slopes()[-2:]
             steady = abs(last - before) < 0.02 + 0.1 * abs(last)
-            if steady and (open_ended[j] or ran) and last > -_LEVEL * 10:
-                raise _refuse(target, j, "does not fall off along a ridge in")
-            if steady:
+            if steady and not _cut(density, target, point, j, sign):
+                if (open_ended[j] or ran) and last > -_LEVEL * 10:
+                    raise _refuse(target, j, "does not fall off along a ridge in")
                 moments = np.minimum(moments, walk.finite_moments())
     return moments
+
+
+def _cut(density: Density, target: Target, point: Array, j: int, sign: int) -> bool:
+    """Whether the prior ends a walk on the log scale, further out than the walk could go."""
+    variable = target.variables[target.owner[j]]
+    far = point + sign * 100 * (np.arange(target.dim) == j)
+    return bool(target.transformed[j]) and is_cut_off(
+        density, variable, np.array([point, far])[:, target.slices[variable]]
+    )
 
 
 def _rank_in_variable(target: Target, sd: Array) -> Array:
@@ -160,10 +170,14 @@ def _follow_trouble(target: Target, peak: Peak, point: Array, open_ended: Array)
     for guess in (direction, np.where(target.transformed, 0, peak.point - target.start)):
         if not guess.any() or not open_ended[guess != 0].all():
             continue
-        unit = guess / np.abs(guess).max() * max(1, np.abs(point[guess != 0]).max())
+        unit = (
+            guess
+            / np.abs(guess).max()
+            * max(1, np.abs(point[guess != 0]).max(), peak.sd[guess != 0].max())
+        )
         for sign in (1, -1):
             found = target.logp(point + sign * _OBLIQUE[:, None] * unit)
-            if np.isfinite(found).all() and found[-1] > found[0] - 1e-3:
+            if np.isfinite(found).all() and found[-1] > found[0] - 0.1:
                 raise _refuse(target, guess != 0, "is flat or rising in a direction that involves")
 
 
@@ -227,24 +241,3 @@ def _ridge(target: Target, base: Peak, j: int, sign: int) -> _Walk | None:
         found.append(inner.log_mass if moving.any() else target.logp(point[None])[0])
         points.append(point + spread)
     return _walk(target, target.transformed[j], reach, np.array(found), np.array(points))
-
-
-def divisors(density: Density) -> list[tuple[str, Node]]:
-    """What each Deterministic divides by, where that is continuous and may change sign."""
-    return [
-        (name, node.args[0])
-        for name, (output, _) in density.watch.items()
-        for node in ancestry([output])
-        if node.kind == "power" and node.data <= -1 and node.args[0].range == Range.ANY
-        if not all(density.by_node[x].discrete for x in node.sources)
-    ]
-
-
-def without_poles(density: Density, moments: Array, values: Sequence[Array]) -> Array:
-    """`moments`, with none for a Deterministic that divides by something whose draws cross zero."""
-    moments = moments.copy()
-    for name, node in divisors(density):
-        (draws,) = density.program([(node, node.size)])(*(v[:4000] for v in values))
-        crosses, part = (draws.min(axis=0) < 0) & (draws.max(axis=0) > 0), density.columns[name][0]
-        moments[part] *= ~crosses if crosses.size == moments[part].size else not crosses.any()
-    return moments

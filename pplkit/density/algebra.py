@@ -230,8 +230,11 @@ def _mul(a: Node, b: Node) -> Node | None:
 
 
 def _chain(weight: Node, slope: Node) -> Node | None:
-    never_zero = weight.constant and bool(weight.data.all())
-    return weight * slope if slope.finite or never_zero or weight.equals(0) else None
+    harmless = (
+        x.equals(0) or (x.finite and (_positive(x) or (x.constant and x.data.all())))
+        for x in (weight, slope)
+    )
+    return weight * slope if any(harmless) or (weight.finite and slope.finite) else None
 
 
 def _pow(x: Node, exponent: Node) -> Node | None:

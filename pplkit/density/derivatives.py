@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import NullTypeGradError, grad
+from pytensor.graph.utils import MethodNotDefined
 from pytensor.tensor.elemwise import Elemwise
 from scipy import sparse
 
@@ -114,7 +115,7 @@ def _pullback(weights: dict[Any, Any], variables: list[Any]) -> list[Any] | None
     """None if PyTensor has no derivative, as for a black-box likelihood."""
     try:
         return list(grad(None, variables, known_grads=weights, disconnected_inputs="ignore"))
-    except (NotImplementedError, NullTypeGradError):
+    except (NotImplementedError, MethodNotDefined, NullTypeGradError):
         return None
 
 

@@ -44,9 +44,9 @@ def _log1mexp(x: Array) -> Array:
 
 
 def _chain(weight: Array, slope: Array) -> Array:
-    """A product in which a zero weight wins, so a branch not taken cannot spread NaN."""
+    """A product in which zero wins, so a branch not taken cannot spread NaN."""
     out = weight * slope
-    return np.where(weight == 0, 0.0, out) if np.isnan(out.sum()) else out
+    return np.where((weight == 0) | (slope == 0), 0.0, out) if np.isnan(out.sum()) else out
 
 
 def _test(ufunc: Callable[..., Array]) -> Callable[..., Array]:
@@ -60,6 +60,7 @@ FUNCTIONS = {
         Function("sub", np.subtract, ps.sub),
         Function("mul", np.multiply, ps.mul),
         Function("chain", _chain, ps.mul),
+        Function("div", np.divide, ps.true_div),
         Function("pow", np.power, ps.pow),
         Function("maximum", np.maximum, ps.maximum),
         Function("minimum", np.minimum, ps.minimum),

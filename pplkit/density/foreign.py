@@ -12,6 +12,7 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.mode import Mode
 from pytensor.graph.op import HasInnerGraph
 from pytensor.tensor.blockwise import Blockwise
+from scipy import sparse
 
 from pplkit.density.node import Array, Node
 
@@ -40,7 +41,9 @@ def perform(apply: Any, values: Sequence[Any]) -> list[Any]:
     """The outputs of a PyTensor node for concrete inputs."""
     op = apply.op
     typed = [
-        np.asarray(value, dtype=variable.dtype) if hasattr(variable.type, "shape") else value
+        np.asarray(value, dtype=variable.dtype)
+        if hasattr(variable.type, "shape") and not sparse.issparse(value)
+        else value
         for value, variable in zip(values, apply.inputs, strict=True)
     ]
     if isinstance(getattr(op, "core_op", op), HasInnerGraph):

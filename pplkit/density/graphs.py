@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pymc as pm
 from pymc.data import MinibatchOp
-from pymc.distributions.transforms import _default_transform
+from pymc.distributions.transforms import CircularTransform, Interval, _default_transform
 from pymc.initial_point import make_initial_point_expression
 from pymc.logprob.basic import conditional_logp
 from pymc.model.transform.basic import remove_minibatched_nodes
@@ -83,6 +83,9 @@ class Graphs:
 
 
 def _transform(rv: Any, transform: Any) -> Transform:
+    is_default = type(transform) is type(_default_transform(rv.owner.op, rv))
+    if isinstance(transform, CircularTransform):  # on the whole line its density repeats for ever
+        transform = Interval(-np.pi, np.pi)
     forward = transform.forward(rv, *rv.owner.inputs)
     free = forward.type()
     return Transform(
@@ -91,7 +94,7 @@ def _transform(rv: Any, transform: Any) -> Transform:
         forward,
         transform.backward(free, *rv.owner.inputs),
         transform.log_jac_det(free, *rv.owner.inputs),
-        type(transform) is type(_default_transform(rv.owner.op, rv)),
+        is_default,
     )
 
 

@@ -5,6 +5,10 @@ are unsigned because Numba would otherwise test each for wrapping, which stops v
 """
 
 import math
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numba import njit
@@ -14,11 +18,26 @@ from pplkit.density.node import Array
 
 ZERO, ONE = np.uint64(0), np.uint64(1)
 # Sums may be reordered, but NaN and infinity keep their meaning.
-OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-_ARITHMETIC = {**OPTIONS, "fastmath": {"reassoc", "contract"}, "_nrt": False}
+_ARITHMETIC = {"fastmath": {"reassoc", "contract"}, "_nrt": False}
+_VERSION = zlib.crc32(Path(__file__).read_bytes() + Path(op.__file__).read_bytes())
 
 
-@njit(**OPTIONS)
+def compiled(**options: Any) -> Callable[[Any], Any]:
+    """Numba's `njit`, cached under a name that changes with this file and the opcodes.
+
+    Numba itself notices changes only to the file that defines a function, not to what it calls.
+    """
+
+    def decorate(function: Any) -> Any:
+        function.__qualname__ += f"_{_VERSION:x}"
+        return njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(
+            function
+        )
+
+    return decorate
+
+
+@compiled(no_cpython_wrapper=True)
 def _psi(x: float) -> float:
     """The digamma function, by reflection, recurrence and its asymptotic series."""
     out = 0.0
@@ -31,11 +50,11 @@ def _psi(x: float) -> float:
     return out + math.log(x) - 0.5 / x - series
 
 
-@njit(**OPTIONS)
+@compiled(no_cpython_wrapper=True)
 def _function(which: int, x: float, y: float) -> float:
     """The function at position `which` of `opcodes.FUNCTION_NAMES`."""
     if which == 0:
-        return 0.0 if x == 0 else x * y
+        return 0.0 if x == 0 or y == 0 else x * y
     if which == 1:
         return 1.0 if x < y else 0.0
     if which == 2:
@@ -85,10 +104,10 @@ def _function(which: int, x: float, y: float) -> float:
             return math.exp(x * x) * math.erfc(x)
         y = 0.5 / (x * x)
         return (1 - y * (1 - 3 * y * (1 - 5 * y * (1 - 7 * y)))) / (x * math.sqrt(math.pi))
-    return math.sin(x) if which == 24 else math.cos(x)
+    return math.sin(x) if which == 24 else math.cos(x) if which == 25 else x / y
 
 
-@njit(**_ARITHMETIC)
+@compiled(**_ARITHMETIC, no_cpython_wrapper=True)
 def _matmul(m: Array, out: int, a: int, b: int, rows: int, inner: int, columns: int) -> None:
     for i in range(rows):
         row, left = out + i * columns, a + i * inner
@@ -106,7 +125,7 @@ def _matmul(m: Array, out: int, a: int, b: int, rows: int, inner: int, columns: 
                 m[row + j] += factor * m[right + j]
 
 
-@njit(**_ARITHMETIC)
+@compiled(**_ARITHMETIC, no_cpython_wrapper=True)
 def _cholesky(m: Array, out: int, a: int, n: int) -> None:
     for i in range(n):
         for j in range(i + ONE):
@@ -116,7 +135,7 @@ def _cholesky(m: Array, out: int, a: int, n: int) -> None:
             m[out + i * n + j] = math.sqrt(rest) if i == j else rest / m[out + j * n + j]
 
 
-@njit(**_ARITHMETIC)
+@compiled(**_ARITHMETIC, no_cpython_wrapper=True)
 def _solve(m: Array, out: int, a: int, b: int, n: int, columns: int, transposed: int) -> None:
     for step in range(n):
         i = n - ONE - step if transposed else step
@@ -132,11 +151,13 @@ def _solve(m: Array, out: int, a: int, b: int, n: int, columns: int, transposed:
             m[row + j] /= m[a + i * n + i]
 
 
-@njit(**_ARITHMETIC)
-def compute(code: Array, ints: Array, m: Array, at: int) -> int:
-    """Run from instruction `at` up to the first that is not arithmetic, and return its place."""
+@compiled(**_ARITHMETIC)
+def compute(code: Array, ints: Array, m: Array, start: int) -> int:
+    """Run from instruction `start` up to the first that is not arithmetic, and return its place."""
+    at = np.uint64(start)
     while True:
-        kind, out, n, a, b = code[at, 0], code[at, 1], code[at, 2], code[at, 3], code[at, 4]
+        kind = np.int64(code[at, 0])
+        out, n, a, b = code[at, 1], code[at, 2], code[at, 3], code[at, 4]
         if kind == op.ADD:
             for i in range(n):
                 m[out + i] = m[a + i] + m[b + i]
@@ -194,7 +215,7 @@ def compute(code: Array, ints: Array, m: Array, at: int) -> int:
             c, d, e = code[at, 5], code[at, 6], code[at, 7]
             if kind == op.FUNCTION:  # strides c and d
                 for i in range(n):
-                    m[out + i] = _function(e, m[a + i * c], m[b + i * d])
+                    m[out + i] = _function(np.int64(e), m[a + i * c], m[b + i * d])
             elif kind == op.SWITCH:  # the strides of the test a, and of b and c, are the bits of d
                 e, f, g = d & ONE, (d >> ONE) & ONE, d >> ONE >> ONE
                 for i in range(n):
@@ -218,11 +239,11 @@ def compute(code: Array, ints: Array, m: Array, at: int) -> int:
                     else:
                         _solve(m, out + i * c * d, a + i * c * c, b + i * c * d, c, d, e)
         else:
-            return at
-        at += 1
+            return np.int64(at)
+        at += ONE
 
 
-@njit(**{**OPTIONS, "_nrt": False})
+@compiled(_nrt=False)
 def compute_at(code: Array, ints: Array, m: Array, x: Array) -> int:
     """`compute` from the top, with `x` copied to the start of memory."""
     for i in range(x.size):

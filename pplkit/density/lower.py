@@ -12,6 +12,7 @@ from pytensor.graph.basic import Constant
 from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.random.op import RNGConsumerOp
 
 from pplkit.density import algebra, indexing, matrices
@@ -65,6 +66,8 @@ class Lowering:
     def _outputs(self, node: Any, values: list[Any]) -> Sequence[Any]:
         op = node.op
         varying = any(isinstance(value, Tensor) for value in values)
+        if isinstance(op, CAReduce) and node.inputs[0].ndim == 0 and op.axis:
+            return values  # PyTensor lets a scalar be summed along its last axis
         if wraps_a_graph(op):
             return self._inline(*_inner_graph(node), values)
         if ".xtensor." in type(op).__module__:
@@ -135,6 +138,17 @@ def _or(a: Node, b: Node) -> Node:
     return b if a.equals(0) or b.equals(1) else apply("maximum", a, b)
 
 
+def _divided(a: Node, b: Node) -> Node:
+    if all(x.whole for x in a.sources | b.sources):
+        return apply("div", a, b)  # 49 times the reciprocal of 49 is less than 1
+    if a.is_map("add", "sub") and any(x.constant and not x.finite for x in a.args):
+        # A standardised bound: as good as infinite, but with no infinity times zero in its slopes.
+        a = apply(
+            a.data, *(const(np.clip(x.data, -1e50, 1e50)) if x.constant else x for x in a.args)
+        )
+    return a / b
+
+
 _SCALAR_RULES: dict[type, Callable[..., Node]] = {
     ps.Add: lambda *args: reduce(Node.__add__, args),
     ps.Mul: lambda *args: reduce(Node.__mul__, args),
@@ -142,13 +156,16 @@ _SCALAR_RULES: dict[type, Callable[..., Node]] = {
     ps.OR: lambda *args: reduce(_or, args),
     ps.Invert: lambda x: 1.0 - x,
     ps.Neg: Node.__neg__,
-    ps.TrueDiv: Node.__truediv__,
+    ps.XOR: lambda a, b: 1.0 - apply("eq", a, b),
+    ps.TrueDiv: _divided,
     ps.Reciprocal: lambda x: x**-1.0,
     ps.Sqr: lambda x: x**2.0,
     ps.Sqrt: lambda x: x**0.5,
     ps.Identity: lambda x: x,
     ps.Second: lambda _, x: x,
-    ps.Clip: lambda x, low, high: apply("minimum", apply("maximum", x, low), high),
+    ps.Clip: lambda x, low, high: switch(
+        apply("lt", x, low), low, switch(apply("lt", high, x), high, x)
+    ),
     ps.LT: lambda a, b: apply("lt", a, b),
     ps.GT: lambda a, b: apply("lt", b, a),
     ps.LE: lambda a, b: apply("le", a, b),
@@ -230,7 +247,9 @@ def _stacked(a: Tensor, b: Tensor) -> tuple[tuple[int, ...], Node, Node]:
     return stack, broadcast(a, stack + a.shape[-2:]), broadcast(b, stack + b.shape[-2:])
 
 
-def _product(node: Any, left: Any, right: Any) -> Tensor:
+def _product(node: Any, left: Any, right: Any) -> Any:
+    if node.outputs[0].dtype == "bool":
+        return NotImplemented
     a, b = tensor(left), tensor(right)
     stack, x, y = _stacked(a, b)
     (m, k), n = a.shape[-2:], b.shape[-1]
@@ -292,6 +311,14 @@ def _scan(node: Any, *values: Any) -> Any:
     return [indexing.stack(past) for past in histories] + carried
 
 
+def _either(node: Any, test: Any, *values: Any) -> list[Tensor]:
+    branches, count = [tensor(value) for value in values], node.op.n_outs
+    pairs = list(zip(branches[:count], branches[count:], strict=True))
+    if any(a.shape != b.shape for a, b in pairs):
+        raise VaryingShapeError
+    return [Tensor(switch(tensor(test).node, a.node, b.node), a.shape) for a, b in pairs]
+
+
 def _shape(node: Any, x: Tensor) -> Any:
     return np.array(x.shape, dtype=np.int64)[getattr(node.op, "i", ...)]
 
@@ -311,10 +338,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "Cholesky": _cholesky,
     "SolveTriangular": _solve_triangular,
     "Scan": _scan,
-    "IfElse": lambda node, test, *branches: [
-        Tensor(switch(tensor(test).node, tensor(a).node, tensor(b).node), tensor(a).shape)
-        for a, b in zip(branches[: node.op.n_outs], branches[node.op.n_outs :], strict=True)
-    ],
+    "IfElse": _either,
     "Shape": _shape,
     "Shape_i": _shape,
     "TypeCastingOp": _same,

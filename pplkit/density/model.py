@@ -21,8 +21,8 @@ from pplkit.density.program import Program
 from pplkit.density.rewrite import substitute
 from pplkit.density.start import feasible_start
 from pplkit.density.target import Target, watched
-from pplkit.density.variable import Variable
-from pplkit.errors import DataError, DiscreteVariableError, InputError
+from pplkit.density.variable import Variable, family_of
+from pplkit.errors import DataError, DiscreteVariableError, InputError, NotApplicableError
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +73,9 @@ class Density:
             rv: self.data.get(rv, np.asarray(constants.value(v)))
             for rv, v in graphs.observed.items()
         }
+        for rv, value in self.observed.items():
+            if not np.isfinite(value).all():
+                raise DataError(f"The data of {rv.name} hold NaN or infinity.")
         self._initial = [np.asarray(constants.value(v), dtype=float) for v in graphs.initial]
         known: dict[Any, Any] = self.data | self.observed
         known |= {graphs.values[rv]: value for rv, value in self.observed.items()}
@@ -95,6 +98,12 @@ class Density:
     def _variable(self, rv: Any, shape: tuple[int, ...], known: dict[Any, Any]) -> Variable:
         size = int(np.prod(shape, dtype=int))
         node = symbol(rv.name, size)
+        node.whole = not rv.dtype.startswith("float")
+        if not node.whole and family_of(rv).strip("_") in ("Censored", "Hurdle"):
+            raise NotApplicableError(
+                f"{rv.name} is free and has a point mass, which no density describes. Infer the "
+                "uncensored variable instead, and clip it in a Deterministic."
+            )
         transform = self.graphs.transforms.get(rv)
         if transform is None or size == 0:
             return Variable(rv.name, rv, shape, node, node, node, node, Tensor(const(0), ()), None)

@@ -38,7 +38,18 @@ class Node:
     "random". `data` is whatever else that kind needs. Build nodes with `algebra`.
     """
 
-    __slots__ = ("args", "data", "finite", "kind", "range", "serial", "size", "sources", "users")
+    __slots__ = (
+        "args",
+        "data",
+        "finite",
+        "kind",
+        "range",
+        "serial",
+        "size",
+        "sources",
+        "users",
+        "whole",
+    )
     __array_ufunc__ = None  # so that `array * node` comes to `__rmul__`
 
     def __init__(
@@ -52,6 +63,7 @@ class Node:
     ) -> None:
         self.kind, self.args, self.size, self.data = kind, args, int(size), data
         self.range, self.finite = range, finite
+        self.whole = False  # true of an input that takes only whole numbers
         self.serial = next(_serials)
         self.users: dict[Hashable, Node] = {}
         self.sources: frozenset[Node] = frozenset([self] if kind in ("input", "random") else [])

@@ -15,7 +15,7 @@ STOP, CALL, NORMAL, GAMMA, CATEGORY, SLICE, RECORD = range(22, 29)
 FUNCTION_NAMES = (
     *("chain", "lt", "le", "eq", "maximum", "minimum", "pow", "sigmoid", "softplus", "log1p"),
     *("gammaln", "psi", "abs", "floor", "trunc", "sign", "isnan", "isinf", "expm1", "log1mexp"),
-    *("tanh", "erf", "erfc", "erfcx", "sin", "cos"),
+    *("tanh", "erf", "erfc", "erfcx", "sin", "cos", "div"),
 )
 
 # What a slice step keeps for each element, as consecutive arrays; the colour in hand comes last.

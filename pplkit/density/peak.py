@@ -19,7 +19,8 @@ from pplkit.errors import (
 )
 
 # A "boundary" is the edge of a transformed variable's support; a "wall" is any other drop to zero.
-type Ending = Literal["mode", "boundary", "wall", "runaway", "saddle", "singular", "kink"]
+# A "slab" is wide, low mass about another peak.
+type Ending = Literal["mode", "boundary", "wall", "runaway", "saddle", "singular", "kink", "slab"]
 
 # Past this many coordinates L-BFGS does the climbing, as each Newton step costs a factorisation.
 MAX_NEWTON = 300

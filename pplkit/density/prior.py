@@ -4,11 +4,14 @@ import numpy as np
 from pytensor.tensor.random.op import RandomVariable
 
 from pplkit.density.model import Density
-from pplkit.density.node import Array
-from pplkit.density.simulate import simulate
+from pplkit.density.node import Array, const
+from pplkit.density.program import Program
+from pplkit.density.simulate import parameters, simulate
 from pplkit.density.variable import Variable
 from pplkit.errors import NotApplicableError
 
+# How many starts come from a distribution that must be simulated one draw at a time.
+_FEW = 64
 _IMPROPER = ("Flat", "HalfFlat", "ICAR")
 # Priors with every moment, whatever their parameters.
 _LIGHT = (
@@ -38,19 +41,24 @@ def may_be_heavy(variable: Variable) -> bool:
 
 
 def prior_points(density: Density, count: int, rng: np.random.Generator) -> Array:
-    """Free coordinates drawn from the prior, or spread about the start where that is not simple."""
+    """Starts: free coordinates drawn from the prior, or spread about the model's own start."""
     target = density.target
     spread = target.start + rng.uniform(-2, 2, (count, target.dim))
     for v in density.discrete:
         spread[:, target.slices[v]] = density.start[v]
     values = density.natural(spread)
     for i, v in enumerate(density.variables):
-        if not isinstance(v.rv.owner.op, RandomVariable) or v.family in _IMPROPER:
+        plain = isinstance(v.rv.owner.op, RandomVariable) and v.family not in _IMPROPER
+        rows = slice(None if plain else _FEW)
+        if not (plain or v.discrete or v.family == "Mixture"):
             continue
         try:
-            values[i] = simulate(density, v.rv, v.shape, values, rng)
-        except ValueError:  # its parents were drawn where this prior is undefined
+            values[i][rows] = simulate(density, v.rv, v.shape, [x[rows] for x in values], rng)
+        except (ValueError, NotApplicableError):  # as where its parents make it undefined
             continue
+        if v.family in ("Bernoulli", "Categorical"):  # a rare value may hide a mode of its own
+            cases = 2 if v.family == "Bernoulli" else parameters(density, v.rv, {})[0].shape[-1]
+            values[i][1::2] = rng.integers(cases, size=values[i][1::2].shape)
         if v.transform == "Ordered":
             values[i] = np.sort(values[i].reshape(count, *v.shape)).reshape(count, -1)
     points = density.free(values)
@@ -80,3 +88,13 @@ def prior_draws(density: Density, count: int, rng: np.random.Generator) -> list[
     for i, v in enumerate(density.variables):
         values[i] = simulate(density, v.rv, v.shape, values, rng)
     return values
+
+
+def is_cut_off(density: Density, variable: Variable, points: Array) -> bool:
+    """Whether the terms in `variable` alone plunge between two rows of its free coordinates."""
+    own = [term.total for term in density.terms if term.rows.node.sources == {variable.node}]
+    (node,) = density.unconstrained([sum(own, const(0))], [variable])
+    if not node.sources <= {variable.free}:
+        return False
+    near, far = Program([variable.free], [(node, 1)])(points)[0][:, 0]
+    return bool(far < near - 1e4 and np.isfinite(near))

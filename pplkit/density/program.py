@@ -189,6 +189,13 @@ def _random(law: str, size: int) -> Callable[..., Array]:
         if law == "gamma":
             return np.maximum(rng.standard_gamma(args[0], (rows, size)), TINY)
         logits = args[0].reshape(len(args[0]), -1, size)
-        return np.argmax(logits + rng.gumbel(size=(rows, *logits.shape[1:])), axis=1).astype(float)
+        below = np.cumsum(np.exp(logits - logits.max(axis=1, keepdims=True)), axis=1)
+        marks = rng.random((rows, size)) * below[:, -1]
+        if len(below) == 1 and below.shape[1] > size:
+            return (
+                np.column_stack([np.searchsorted(below[0, :, j], marks[:, j]) for j in range(size)])
+                * 1.0
+            )
+        return (below < marks[:, None]).sum(axis=1) * 1.0
 
     return draw

@@ -3,10 +3,9 @@
 import math
 
 import numpy as np
-from numba import njit
 
 from pplkit.density import opcodes as op
-from pplkit.density.kernel import ONE, OPTIONS, compute
+from pplkit.density.kernel import ONE, compiled, compute
 from pplkit.density.node import Array
 from pplkit.density.program import TINY
 
@@ -15,7 +14,7 @@ _STEPPING_LEFT, _STEPPING_RIGHT, _SHRINKING, _GIVING_UP, _DONE = range(5)
 _MAX_STEPS = 20
 
 
-@njit(**OPTIONS)
+@compiled(no_cpython_wrapper=True, _nrt=False)
 def _category(m: Array, logits: int, stride: int, count: int, uniform: float) -> float:
     """Draw from log weights, which are overwritten."""
     top, total = -np.inf, 0.0
@@ -32,7 +31,7 @@ def _category(m: Array, logits: int, stride: int, count: int, uniform: float) ->
     return chosen
 
 
-@njit(**OPTIONS)
+@compiled(no_cpython_wrapper=True, _nrt=False)
 def _advance(m: Array, s: int, n: int, x: int, logp: float, uniform: float, adapt: bool) -> bool:
     """Move one element's slice step on, given the log density at `m[x]`; true once it is done.
 
@@ -68,7 +67,7 @@ def _advance(m: Array, s: int, n: int, x: int, logp: float, uniform: float, adap
     return False
 
 
-@njit(**OPTIONS)
+@compiled(no_cpython_wrapper=True, _nrt=False)
 def _slice(row: Array, ints: Array, m: Array, rng: np.random.Generator, adapt: bool) -> bool:
     """Update the elements of one colour together, then the next; true when all are done."""
     x, n, logp, stride = np.int64(row[1]), np.int64(row[2]), np.int64(row[3]), np.int64(row[4])
@@ -101,7 +100,7 @@ def _slice(row: Array, ints: Array, m: Array, rng: np.random.Generator, adapt: b
     return False
 
 
-@njit(**OPTIONS)
+@compiled()
 def sweep(
     code: Array,
     ints: Array,
@@ -118,7 +117,7 @@ def sweep(
     at, row = place[0], place[1]
     while row < len(draws):
         at = compute(code, ints, m, at)
-        kind, out, n, a = code[at, 0], code[at, 1], code[at, 2], code[at, 3]
+        kind, out, n, a = np.int64(code[at, 0]), code[at, 1], code[at, 2], code[at, 3]
         if kind == op.NORMAL:
             for i in range(n):
                 m[out + i] = rng.standard_normal()

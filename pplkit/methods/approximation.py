@@ -14,8 +14,9 @@ from pplkit.checks.importance import (
     normal_points,
 )
 from pplkit.checks.modes import modes_check, modes_of
+from pplkit.checks.poles import without_poles
 from pplkit.checks.survey import components, finite_moments, rounding_checks
-from pplkit.checks.tails import existence_check, without_poles
+from pplkit.checks.tails import existence_check
 from pplkit.density.node import Array
 from pplkit.density.peak import stretch
 from pplkit.methods.posterior import Draws, Posterior, Stratified

@@ -6,8 +6,9 @@ from functools import cache
 import numpy as np
 import pymc as pm
 
+from pplkit.checks.poles import divisors, without_poles
 from pplkit.checks.survey import finite_moments
-from pplkit.checks.tails import divisors, existence, existence_check, without_poles
+from pplkit.checks.tails import existence, existence_check
 from pplkit.density.model import Density
 from pplkit.density.node import Array
 from pplkit.density.prior import unguarded
@@ -117,6 +118,7 @@ def run_exact(run: Run) -> Fit:
     sample = cache(lambda rows: solution.sample(rows, np.random.default_rng([seed, 1])))
     rows, checks = sample_size(run), solution.checks()
     if drawn := [name for name in density.watch if solution.needs_draws(name)]:
+        moments = np.minimum(moments, finite_moments(density))
         rows, enough = _enough_draws(run, drawn, moments, sample)
         checks.append(enough)
     posterior = run.posterior(

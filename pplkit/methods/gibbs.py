@@ -4,8 +4,9 @@ import numpy as np
 import pymc as pm
 
 from pplkit.checks.mcmc import growth_needed, mcmc_checks
+from pplkit.checks.poles import without_poles
 from pplkit.checks.survey import cross_checks, dispersed_starts, finite_moments, sample_modes_check
-from pplkit.checks.tails import existence_check, without_poles
+from pplkit.checks.tails import existence_check
 from pplkit.density.node import Array
 from pplkit.errors import NotApplicableError, TooLargeError
 from pplkit.methods.chains import Chain, Sweep, advance, by_variable

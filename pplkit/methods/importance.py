@@ -5,8 +5,9 @@ import numpy as np
 from pplkit.checks.accuracy import independent_noise, noise_check, noise_limit
 from pplkit.checks.importance import MAX_DIM, extended, importance_sample
 from pplkit.checks.modes import modes_check, modes_of
+from pplkit.checks.poles import without_poles
 from pplkit.checks.survey import components, finite_moments, rounding_checks
-from pplkit.checks.tails import existence_check, without_poles
+from pplkit.checks.tails import existence_check
 from pplkit.errors import NotApplicableError, TooLargeError
 from pplkit.methods.posterior import Draws
 from pplkit.methods.run import Run

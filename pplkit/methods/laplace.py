@@ -141,7 +141,7 @@ def _best_mode(run: Run, target: Target, merit: Callable[[Peak], float]) -> Peak
     first = first_peak(target)
     if first.ending not in ("mode", "boundary"):
         require_mode(target, first)
-    peaks = list(modes_of(run.density, target).peaks)
+    peaks = [peak for peak in modes_of(run.density, target).peaks if peak.ending != "slab"]
     if reduced_of(run.density).collapsed:  # the mass of a hierarchical model is easily missed
         found = find_peak(target, anchor(run.density).point)
         peaks += [found] * found.is_mode

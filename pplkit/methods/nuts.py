@@ -8,6 +8,7 @@ import numpy as np
 import pymc as pm
 
 from pplkit.checks.mcmc import divergence_check, growth_needed, mcmc_checks
+from pplkit.checks.poles import without_poles
 from pplkit.checks.survey import (
     anchor,
     cross_checks,
@@ -15,7 +16,7 @@ from pplkit.checks.survey import (
     finite_moments,
     sample_modes_check,
 )
-from pplkit.checks.tails import existence_check, without_poles
+from pplkit.checks.tails import existence_check
 from pplkit.clock import check_time
 from pplkit.density.algebra import gather
 from pplkit.density.backends import pointwise
@@ -207,7 +208,7 @@ def _wait(job: Any, tick: Callable[[], None]) -> Any:
             except TimeoutError:
                 tick()
     except BaseException as error:
-        with suppress(ValueError):  # it may have stopped already
+        with suppress(BaseException):  # if it has failed already, this panics
             job.cancel()
         # A panic in nutpie's Rust code is not an Exception.
         if isinstance(error, RuntimeError) or type(error).__name__ == "PanicException":

@@ -86,7 +86,16 @@ def _over_discrete(density: Density, target: Target) -> Patches:
         edges[window == bounds] = 0
         found = Patches(found.centres, found.covs, found.log_mass, float(edges.sum()))
         if found.missed < 1e-12:
-            break
+            beyond = _beyond(density, target, found, window, bounds)
+            if not beyond.size:
+                break
+            found, window = (
+                None,
+                np.array(
+                    [np.minimum(window[0], beyond.min(0)), np.maximum(window[1], beyond.max(0))]
+                ),
+            )
+            continue
         window = np.clip(
             window + np.ceil(4 * quarter + 1) * (edges >= 1e-13) * [[-1], [1]], *bounds
         )
@@ -96,6 +105,21 @@ def _over_discrete(density: Density, target: Target) -> Patches:
             "of values, or its tail does not fall off. Use pk.gibbs."
         )
     return found[found.log_mass > found.log_mass.max() + (_NOTHING if (~whole).any() else -700)]
+
+
+def _beyond(
+    density: Density, target: Target, found: Patches, window: Array, bounds: Array
+) -> Array:
+    """Discrete values with mass past an empty gap, among zero and draws from the prior."""
+    if (window == bounds).all():
+        return np.empty(0)
+    prior = prior_points(density, 64, np.random.default_rng(0))[:, density.target.discrete]
+    best = found.centres[np.argmax(found.log_mass)]
+    values = np.clip(np.vstack([prior, np.zeros(prior.shape[1])]), *bounds)
+    values = values[((values < window[0]) | (values > window[1])).any(axis=1)]
+    points = np.tile(best, (len(values), 1))
+    points[:, target.discrete] = values
+    return values[target.logp(points) > target.logp(best[None])[0] + _NOTHING / 2]
 
 
 def _conditional_modes(density: Density, target: Target, values: Array) -> Patches:
@@ -183,6 +207,7 @@ def walls(target: Target, patches: Patches) -> Bijection:
                 probes = patches.centres[rows]
                 probes[:, smooth] += 4 * sds[rows] * rng.standard_normal((256, smooth.size))
                 probes[:, j] = edge + line[j] * 10 ** rng.uniform(-6, 2, 256)
-                if np.isinf(target.logp(probes)).all():
+                inside = (sign * (edge - patches.centres[:, j]) > 0).all()
+                if inside and np.isinf(target.logp(probes)).all():
                     bounds[side, axis] = edge
     return Bijection(*bounds)

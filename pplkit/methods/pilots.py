@@ -9,7 +9,7 @@ from pplkit.methods.chains import Chain, Sweep, advance, by_variable
 from pplkit.results.checks import Check
 from pplkit.structure.reduced import reduced_of
 
-_PILOTS, _PILOT_SWEEPS = 16, 100
+_PILOTS, _PILOT_SWEEPS, _STOPS = 16, 100, 10
 # How far outside the main chains' range, in their sds, a pilot is at another mode.
 _FAR = 6.0
 
@@ -25,16 +25,22 @@ def pilot_chains(sweep: Sweep, chains: int, rng: np.random.Generator) -> list[Ch
     starts = np.where(
         target.transformed, np.clip(starts, target.start - 4, target.start + 4), starts
     )
+    starts[-1, target.discrete] = 0  # where a count is often inflated
     starts[np.isinf(target.logp(starts))] = target.start
     pilots = [
         Chain(sweep, start, stream) for start, stream in zip(starts, rng.spawn(count), strict=True)
     ]
     advance(pilots, _PILOT_SWEEPS // 2, record=False)
-    _, states = advance(pilots, _PILOT_SWEEPS // 2, record=False, stops=5)
-    heights = target.logp(density.free(by_variable(density, states))).reshape(count, 5)
+    _, states = advance(pilots, _PILOT_SWEEPS // 2, record=False, stops=_STOPS)
+    points = density.free(by_variable(density, states))
+    heights = target.logp(points).reshape(count, _STOPS)
     with np.errstate(invalid="ignore"):
         level, wobble = heights.mean(axis=1), np.nan_to_num(np.nanmedian(heights.std(axis=1)))
-    good = list(np.flatnonzero(level >= level.max() - 3 * wobble - 10))
+        # A low chain may be in a wide mode, so its spread counts too.
+        spreads = np.sqrt(points.reshape(count, _STOPS, -1).var(axis=1) + target.discrete / 12)
+        mass = np.nan_to_num(level + np.log(spreads + 1e-300).sum(axis=1), nan=-np.inf)
+    margin = 3 * wobble + 10
+    good = list(np.flatnonzero((level >= level.max() - margin) | (mass >= mass.max() - margin)))
     centres = states.mean(axis=1) / (
         np.median(states.std(axis=1), axis=0) + 1e-3 * states.std(axis=(0, 1)) + 1e-300
     )
@@ -55,9 +61,8 @@ def pilot_check(density: Density, pilots: list[Chain], states: Array) -> Check:
     left = density.free(by_variable(density, np.array([pilot.state for pilot in pilots])))
     scale = np.maximum(main.std(axis=0), density.target.discrete) + 1e-300
     gaps = (np.maximum(left - main.max(axis=0), main.min(axis=0) - left) / scale).max(axis=0)
-    gaps[
-        density.target.discrete & (np.bincount(density.target.owner)[density.target.owner] > 1)
-    ] = 0
+    labels = [v for v in density.discrete if v.family == "Categorical" and v.size > 1]
+    gaps[density.target.mask(labels)] = 0  # their values are names, with no distance between them
     worst = max(float(gaps.max()), 0.0)
     name = density.target.names(np.argmax(gaps))[0]
     message = f"a chain started from the prior settled at another mode in {name}"

@@ -86,21 +86,21 @@ class Stratified:
     """Stands in for a generator in a `Program`, giving each column one draw from every stratum."""
 
     def __init__(self, rng: np.random.Generator) -> None:
-        self.rng, self.gumbel = rng, rng.gumbel
+        self.rng = rng
 
-    def _uniform(self, shape: tuple[int, int]) -> Array:
+    def random(self, shape: tuple[int, int]) -> Array:
         strata = self.rng.permuted(np.broadcast_to(np.arange(shape[0])[:, None], shape), axis=0)
         return (strata + self.rng.uniform(1e-9, 1, shape)) / shape[0]
 
     def standard_normal(self, shape: tuple[int, int]) -> Array:
         if shape[0] < 100:  # too few strata to repay the inverse cdf
             return self.rng.standard_normal(shape)
-        return special.ndtri(self._uniform(shape))
+        return special.ndtri(self.random(shape))
 
     def standard_gamma(self, a: Array, shape: tuple[int, int]) -> Array:
         if shape[1] > 8:  # the inverse cdf is slow
             return self.rng.standard_gamma(a, shape)
-        return special.gammaincinv(a, self._uniform(shape))
+        return special.gammaincinv(a, self.random(shape))
 
 
 @dataclass(frozen=True, eq=False)

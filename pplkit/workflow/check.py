@@ -9,8 +9,9 @@ import xarray as xr
 
 from pplkit.checks.accuracy import Errors, Moments
 from pplkit.checks.mcmc import divergence_check, mcmc_checks
+from pplkit.checks.poles import without_poles
 from pplkit.checks.survey import finite_moments
-from pplkit.checks.tails import existence_check, without_poles
+from pplkit.checks.tails import existence_check
 from pplkit.density.node import Array
 from pplkit.errors import InputError, NoTrustedFitError
 from pplkit.methods.approximation import watched_moments

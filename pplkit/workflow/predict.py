@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
+from pplkit.checks.poles import without_poles
 from pplkit.checks.survey import finite_moments
-from pplkit.checks.tails import without_poles
 from pplkit.density.foreign import Tensor
 from pplkit.density.indexing import broadcast
 from pplkit.density.model import Density
@@ -199,8 +199,8 @@ def replicates(density: Density, rv: Any, values: list[Array], rng: np.random.Ge
 def _source(fit: Fit) -> Any:
     if not isinstance(fit, Fit):
         raise InputError(
-            f"Expected a Fit; got a {type(fit).__name__}. pk.check makes one from other tools' "
-            "draws."
+            f"Expected a Fit; got a {type(fit).__name__}. Use pk.fit on a model, pk.check on "
+            "draws, or pk.prior_predictive."
         )
     return fit.source
 

@@ -96,3 +96,40 @@ def test_a_chain_that_cannot_move_is_not_trusted():
         parts = pm.DiscreteUniform("parts", 0, 40, shape=3)
         pm.Potential("total", pm.math.switch(pm.math.eq(parts.sum(), 60), 0, -np.inf))
     assert not pk.gibbs(model, **QUIET).trusted
+
+
+@pytest.mark.parametrize(
+    ("declare", "has_mean"),
+    [
+        (lambda: pm.Deterministic("d", 1 / pm.Gamma("x", 2, 1)), True),
+        (lambda: pm.Deterministic("d", 1 / (1 - pm.Beta("x", 6, 1))), False),
+        (lambda: pm.Deterministic("d", 1 / abs(pm.Normal("x"))), False),
+    ],
+)
+def test_a_deterministic_of_a_conjugate_variable_may_lack_moments(declare, has_mean):
+    found = pk.fit(built(declare)[0], **QUIET)["d"]
+    assert (np.isfinite(found.mean()), found.std()) == (has_mean, np.inf)
+
+
+@pytest.mark.parametrize(
+    ("declare", "cause"),
+    [
+        (lambda: pm.Censored("x", pm.Normal.dist(), 0, None), "x is free and has a point mass"),
+        (lambda: pm.HurdleGamma("x", 0.5, 2, 1), "x is free and has a point mass"),
+        (
+            lambda: pm.Normal(
+                "y", pm.Flat("a") + pm.Flat("b") * (1.7e9 + np.arange(20)), observed=np.ones(20)
+            ),
+            "ill-conditioned",
+        ),
+    ],
+)
+def test_a_proper_posterior_out_of_reach_is_refused_for_the_right_cause(declare, cause):
+    with pytest.raises(pk.NotApplicableError, match=cause):
+        pk.exact(built(declare)[0], **QUIET)
+
+
+def test_counts_that_cannot_reach_their_inflated_zero_are_not_trusted():
+    assert not pk.gibbs(
+        built(lambda: pm.ZeroInflatedPoisson("n", 0.9, 100, shape=5))[0], **QUIET
+    ).trusted

@@ -65,7 +65,7 @@ def test_derivatives_on_numpy_and_on_the_kernel(name):
 
 @pytest.mark.parametrize("name", [*FUNCTION_NAMES, "exp", "log"])
 def test_kernel_functions_are_numpys(name):
-    binary = name in ("chain", "lt", "le", "eq", "maximum", "minimum", "pow")
+    binary = name in ("chain", "lt", "le", "eq", "maximum", "minimum", "pow", "div")
     x = np.array([-40.3, -2.5, -0.3, 1e-9, 0.7, 3.0, 30.0, 800.0, np.nan])
     inputs = [symbol("x", x.size) for _ in range(1 + binary)]
     for node in inputs:

@@ -71,7 +71,7 @@ def test_geweke(declare):
 
 def test_forward_draws_are_pymcs():
     density = density_of(
-        built(lambda: pm.Censored("x", pm.Normal.dist(pm.Normal("m")), None, 9))[0]
+        built(lambda: pm.NormalMixture("x", [0.5, 0.5], pm.Normal("m") * np.ones(2), 1))[0]
     )
     assert (
         stats.kstest(
