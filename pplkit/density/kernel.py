@@ -152,7 +152,7 @@ def _solve(m: Array, out: int, a: int, b: int, n: int, columns: int, transposed:
 
 
 @compiled(**_ARITHMETIC)
-def compute(code: Array, ints: Array, m: Array, start: int) -> int:
+def compute(code: Array, ints: Array, m: Array, start: int) -> np.int64:
     """Run from instruction `start` up to the first that is not arithmetic, and return its place."""
     at = np.uint64(start)
     while True:
@@ -244,7 +244,7 @@ def compute(code: Array, ints: Array, m: Array, start: int) -> int:
 
 
 @compiled(_nrt=False)
-def compute_at(code: Array, ints: Array, m: Array, x: Array) -> int:
+def compute_at(code: Array, ints: Array, m: Array, x: Array) -> np.int64:
     """`compute` from the top, with `x` copied to the start of memory."""
     for i in range(x.size):
         m[i] = x[i]

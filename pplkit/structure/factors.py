@@ -41,7 +41,9 @@ class Piece:
         return log(self.arg) if self.statistic == "log" else self.arg * self.other
 
     def total(self) -> Node:
-        return total(self.weight * self.unweighted(), self.size)
+        rows = self.unweighted()
+        impossible = rows.constant and not rows.finite  # a case that may well have no weight
+        return total(apply("chain" if impossible else "mul", self.weight, rows), self.size)
 
 
 @dataclass(frozen=True, eq=False)

@@ -161,7 +161,7 @@ class MeanField:
         )
         places = (np.arange(count)[:, None] * v.size + element).ravel()
         self._cases.append((belief, spelled, places))
-        return replace(spelled, weight=apply("chain", gather(belief.probability, places), weight))
+        return replace(spelled, weight=gather(belief.probability, places) * weight)
 
     def expect(self, node: Node) -> Node:
         """The expectation of an expression that is linear in each variable's statistics."""

@@ -21,6 +21,9 @@ from pplkit.density.node import symbol
 from pplkit.density.opcodes import FUNCTION_NAMES
 from pplkit.density.program import Program
 
+# PyMC 6.3 works some of its constants in single precision.
+PYMC_PRECISION = 1e-7 if pm.__version__.startswith("6.3") else 1e-11
+
 
 def points_of(density, count):
     target = density.target
@@ -41,7 +44,7 @@ def test_log_density_is_pymcs(name):
     for i, ours in enumerate(density.target.logp(points)):
         parts = zip(values, density.target.split(points), shapes, strict=True)
         point = {value.name: x[i].reshape(shape).astype(value.dtype) for value, x, shape in parts}
-        assert ours == pytest.approx(theirs(point), rel=1e-11)
+        assert ours == pytest.approx(theirs(point), rel=PYMC_PRECISION)
 
 
 @pytest.mark.parametrize("name", sorted(set(ZOO) - {"discrete"}))

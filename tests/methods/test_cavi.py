@@ -135,3 +135,10 @@ def test_refusal_names_the_variable_and_the_operation():
     model, _ = built(lambda: pm.Normal("y", pt.exp(pm.Normal("slope")), observed=1))
     with pytest.raises(pk.NotConjugateError, match=r"slope has none.*operation exp"):
         pk.cavi(model)
+
+
+def test_a_label_with_an_impossible_value():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Categorical("z", [0.5, 0, 0.5]) + pm.Normal("m", 0, 0.01), observed=1)
+    fit = pk.cavi(model, **QUIET)
+    np.testing.assert_allclose(fit["z"].pmf([0, 1, 2]), [0.5, 0, 0.5], atol=1e-9)

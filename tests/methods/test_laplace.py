@@ -1,5 +1,6 @@
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from helpers import QUIET, built, eight_schools, logistic
@@ -16,12 +17,8 @@ def test_mode_is_the_one_that_pymc_finds():
         pm.StudentT(
             "y", 5, mu=pm.Normal("m"), sigma=pm.HalfNormal("s"), observed=[0.3, 1.1, 2.0, -0.4]
         )
-    theirs = pm.find_MAP(
-        model=model,
-        progressbar=False,
-        compile_kwargs={"mode": "FAST_COMPILE"},
-        return_inferencedata=False,
-    )
+    with pytensor.config.change_flags(mode="FAST_COMPILE"):
+        theirs = pm.find_MAP(model=model, progressbar=False)
     assert pk.find_map(model) == {
         name: pytest.approx(theirs[name], rel=1e-3) for name in ("m", "s")
     }
