@@ -213,7 +213,7 @@ def _wait(job: Any, tick: Callable[[], None]) -> Any:
         # A panic in nutpie's Rust code is not an Exception.
         if isinstance(error, RuntimeError) or type(error).__name__ == "PanicException":
             raise NotApplicableError(
-                f"NUTS could not run on this model ({error}). Use pk.gibbs."
+                f"NUTS could not run on this model ({' '.join(str(error).split())}). Use pk.gibbs."
             ) from error
         raise
 
