@@ -22,16 +22,19 @@ class Columns:
     """What the checks need to know about the watched quantities."""
 
     label: Callable[[int], str]
-    floor: Array  # the least sd that errors are measured against
+    floor: Array  # the least sd that errors are measured against; infinite if none counts
     discrete: Array
     moments: Array  # how many, up to 2, are finite
+    derived: Array  # whether it is a Deterministic
+
+    def counted(self, errors: Array) -> Array:
+        """Errors that could not be computed are infinite, unless their column does not count."""
+        return np.where(np.isinf(self.floor), 0, np.where(np.isnan(errors), np.inf, errors))
 
     def subset(self, index: Array) -> "Columns":
         return Columns(
             lambda i: self.label(index[i]),
-            self.floor[index],
-            self.discrete[index],
-            self.moments[index],
+            *(x[index] for x in (self.floor, self.discrete, self.moments, self.derived)),
         )
 
 
@@ -75,7 +78,7 @@ class Errors:
             size = np.array([fit.mean - reference.mean, fit.sd - reference.sd]) / scale
             noise = np.array([reference.mean_error / scale, reference.sd_error / scale])
             ratio = fit.sd / reference.sd
-        return cls(np.where(np.isnan(size), np.inf, size), np.nan_to_num(noise), ratio, columns)
+        return cls(columns.counted(size), np.nan_to_num(noise), ratio, columns)
 
     @property
     def undecided(self) -> bool:
@@ -129,7 +132,7 @@ def independent_noise(values: Array, weights: Array, columns: Columns) -> Array:
     found = Moments.weighted(values, weights)
     with np.errstate(invalid="ignore"):
         noise = np.maximum(found.mean_error, found.sd_error) / found.scale(columns)
-    return np.where(np.isnan(noise), np.inf, noise)
+    return columns.counted(noise)
 
 
 def noise_limit(count: int) -> float:
@@ -140,4 +143,6 @@ def noise_limit(count: int) -> float:
 def noise_check(noise: Array, columns: Columns, remedy: str) -> Check:
     i, limit = int(np.argmax(noise)), noise_limit(noise.size)
     message = f"the Monte Carlo error in {columns.label(i)} is {noise[i]:.2g} sd"
+    if columns.derived[i]:
+        remedy = "its tails may be too long for an sd, so take its log or leave it out of var_names"
     return Check("Monte Carlo error", noise[i] <= limit, noise[i], limit, message, remedy)

@@ -37,6 +37,7 @@ def mcmc_checks(values: Array, columns: Columns, remedy: str) -> list[Check]:
         flat = values[..., heavy].reshape(chains * draws, -1)
         values[..., heavy] = stats.rankdata(flat, axis=0).reshape(chains, draws, -1) / len(flat)
     noise, spread, scale, moving = _screen(values, columns)
+    noise, moving = columns.counted(noise), moving & np.isfinite(columns.floor)
     rhat, ess = np.ones(noise.size), np.full(noise.size, float(chains * draws))
     count = max(1, _EXAMINED // (2 * chains * draws))
     worst = np.union1d(np.argsort(-noise)[:count], np.argsort(-spread)[:count])

@@ -102,8 +102,7 @@ def draws_check(run: Run, draws: Draws, names: list[str], moments: Array) -> Che
     columns = run.columns(moments, names)
     values = np.hstack([draws.get(name, run.density.columns[name][1]) for name in names])
     weights = np.full(len(draws), 1 / len(draws)) if draws.weights is None else draws.weights
-    remedy = "its tails are very long, so take its log or leave it out of the model"
-    return noise_check(independent_noise(values, weights, columns), columns, remedy)
+    return noise_check(independent_noise(values, weights, columns), columns, "take more draws")
 
 
 def measured(

@@ -74,6 +74,7 @@ class Run:
         }
         self.naming = Naming(shapes, dict(self.model.named_vars_to_dims), coords)
         self.least_draws = 1000  # what a sampler starts with, in each chain, if `draws` is None
+        self._free = {v.name for v in density.variables}
         self.chosen = var_names is not None
         self.var_names = self._var_names(var_names)
         self.require_room(self.draws or DEFAULT_DRAWS, self.var_names)
@@ -82,9 +83,10 @@ class Run:
     def _var_names(self, wanted: Names) -> tuple[str, ...]:
         known = self.density.watch
         if wanted is None:
-            free = {v.name for v in self.density.variables}
             return tuple(
-                name for name in known if name in free or self.naming.size(name) <= MAX_EXPANDED
+                name
+                for name in known
+                if name in self._free or self.naming.size(name) <= MAX_EXPANDED
             )
         names = tuple(dict.fromkeys([wanted] if isinstance(wanted, str) else wanted))
         unknown = [name for name in names if name not in known]
@@ -128,11 +130,14 @@ class Run:
             not density.dtypes[name].startswith("float") for name, _, _ in found
         ]
         floor = np.where(indicator | (discrete & (np.array(sizes) > _FEW_LABELS)), LABEL_SD, 0.0)
+        derived = np.array([name not in self._free for name, _, _ in found])
+        unwanted = derived & self.chosen & [name not in self.var_names for name, _, _ in found]
         return Columns(
             lambda i: self.naming.label(found[owners[i]][0], elements[i]),
-            floor[owners],
+            np.where(unwanted, np.inf, floor)[owners],
             discrete[owners],
-            np.concatenate([moments[part] for _, part, _ in found]),
+            np.where(unwanted[owners], 2, np.concatenate([moments[part] for _, part, _ in found])),
+            derived[owners],
         )
 
     def posterior(self, moments: Array | None = None, **parts: Any) -> Posterior:

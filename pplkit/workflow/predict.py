@@ -124,7 +124,7 @@ def prior_fit(run: Run) -> Fit:
             f"{flat[0].name} has an improper prior, so there is no prior distribution to show."
         )
     density = Density(full.graphs, full.data, dict.fromkeys(full.observed, 0))
-    run = Run(run.model, run.rng, run.draws, density=density)
+    run = Run(run.model, run.rng, run.draws, run.var_names if run.chosen else None, density)
     try:
         if (found := run_exact(run)).trusted:
             return found

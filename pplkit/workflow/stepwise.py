@@ -1,5 +1,6 @@
 """Learning step by step: the fit after each observation or batch."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +10,13 @@ import pymc as pm
 
 from pplkit.clock import check_time, progress
 from pplkit.density.model import Density
-from pplkit.errors import ImproperPosteriorError, InputError, NotApplicableError
-from pplkit.methods.run import Run, Seed, generator, whole_number
+from pplkit.errors import (
+    ImproperPosteriorError,
+    InputError,
+    NotApplicableError,
+    UntrustedFitWarning,
+)
+from pplkit.methods.run import Names, Run, Seed, generator, whole_number
 from pplkit.results.fit import Fit
 from pplkit.results.marginal import Marginal
 from pplkit.workflow.methods import method_named
@@ -84,6 +90,7 @@ def stepwise(
     method: str = "fit",
     random_seed: Seed = None,
     progressbar: bool = True,
+    var_names: Names = None,
 ) -> Steps:
     """Fit the prior, and then the posterior after each observation or batch.
 
@@ -98,12 +105,15 @@ def stepwise(
         The observations in each step, or the totals at which to stop.
     method : str
         As in `compare`, or "fit".
+    var_names : list of str, optional
+        Deterministics to follow besides the free variables.
     random_seed, progressbar
         As for `laplace`.
 
     Returns
     -------
     Steps
+        A step with no trusted fit has its closest attempt, and there is one warning for all.
     """
     solve, rng = method_named(method), generator(random_seed)
     several = isinstance(model, Sequence)
@@ -118,6 +128,8 @@ def stepwise(
         steps = {len(np.atleast_1d(r.density.observed[r.model[shown]])): r for r in runs}
     else:
         steps = _revealed(runs[0], [known[name]] if name else list(known.values()), batch)
+    extra = Run(runs[0].model, var_names=var_names).var_names if var_names else ()
+    names = [*(v.name for v in runs[0].density.variables), *extra]
     fits, skipped = {}, {}
     with progress("stepwise", progressbar):
         for i, (seen, run) in enumerate(({0: runs[0]} | steps).items()):
@@ -132,6 +144,9 @@ def stepwise(
                 if seen == max(steps):
                     raise
                 skipped[seen] = str(error)
+    if doubtful := [seen for seen, fit in fits.items() if not fit.trusted]:
+        message = f"stepwise, after {', '.join(map(str, doubtful))}: {fits[doubtful[-1]].verdict}"
+        warnings.warn(message, UntrustedFitWarning, stacklevel=2)
     return Steps(fits, skipped, shown)
 
 

@@ -47,7 +47,9 @@ def test_one_bad_column_among_many_is_found(fault):
         values[0, :, 123] += 1
     if fault == "Monte Carlo error":
         values[..., 123] = signal.lfilter([1], [1, -0.9], values[..., 123])
-    columns = Columns(lambda i: f"x{i}", np.zeros(300), np.zeros(300, bool), np.full(300, 2))
+    columns = Columns(
+        lambda i: f"x{i}", np.zeros(300), np.zeros(300, bool), np.full(300, 2), np.zeros(300, bool)
+    )
     failed = {
         check.name: check.message for check in mcmc_checks(values, columns, "") if not check.passed
     }

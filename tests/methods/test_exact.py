@@ -159,3 +159,4 @@ def test_a_long_tailed_deterministic_is_analytic_or_not_trusted():
         assert_matches(fit, stats.lognorm(2.5), "odds")
         pm.Deterministic("total", pt.exp(x).sum())
         assert "Monte Carlo error in total" in pk.exact(model, **QUIET).verdict
+        assert pk.fit(model, var_names=["x", "odds"], **QUIET).trusted
