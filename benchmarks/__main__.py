@@ -178,10 +178,7 @@ def other():
         compared(work, *(1000 * run["seconds"] / run["ess"] for run in (a, b)))
     compared(
         "`fit` against `pm.sample`, logistic with 100,000 rows",
-        *(
-            cold_and_warm(tool, "logistic", 100_000, 20)[1]["seconds"]
-            for tool in ("fit", "pm.sample")
-        ),
+        *(job(tool, "logistic", 100_000, 20)["seconds"] for tool in ("fit", "pm.sample")),
     )
 
 

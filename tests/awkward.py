@@ -519,3 +519,9 @@ def direction():
         )
 
     return on_mesh(log_density, 600, mu=(-np.pi, np.pi), kappa=(0, 16))
+
+
+@awkward
+def spike_within_a_mode():
+    pm.NormalMixture("x", [0.5, 0.5], [0, 0.5], [1, 1e-5])
+    return {"x": (0.25, 0.75)}

@@ -25,6 +25,9 @@ from pplkit.results.fit import Evidence
 # Past this many coordinates no proposal is close enough for weights to be of use.
 MAX_DIM = 1000
 MAX_K = 0.7
+# The usual limit on k holds only while the ESS is this share of the draws. With a poorer proposal
+# the tails of hierarchical models were missed, by 14% in an sd, at k near 0.6.
+_CLOSE, _STRICT_K = 0.3, 0.3
 MIN_ESS = 400
 _ROUNDS = 10
 # Each component sends this share of its draws much further out, to keep the weights bounded.
@@ -120,8 +123,9 @@ class Weighted:
     def checks(self, remedy: str, failure: bool | None = False) -> list[Check]:
         """`failure` is what a bad value means: the fit is wrong, or (None) it cannot be judged."""
         k, n = self.pareto_k, len(self.points)
+        limit = MAX_K if self.ess >= _CLOSE * n else _STRICT_K
         # k describes only the shape of the largest weights, so it is moot if they are all slight.
-        tame = k <= MAX_K or self.weights.max() < 3 / n
+        tame = k <= limit or self.weights.max() < 3 / n
         heavy = (
             f"the importance weights have {'a light enough' if tame else 'too heavy a'} tail "
             f"(Pareto k {k:.2f})"
@@ -131,7 +135,7 @@ class Weighted:
             Check(
                 "importance ESS", self.ess >= MIN_ESS or failure, self.ess, MIN_ESS, worth, remedy
             ),
-            Check("Pareto k", tame or failure, k, MAX_K, heavy, remedy),
+            Check("Pareto k", tame or failure, k, limit, heavy, remedy),
         ]
 
 
@@ -239,7 +243,8 @@ def extended(
         )
     )
     wanted = have * ess / max(sample.ess, 1e-9)
-    if sample.ess >= ess or have >= most or wanted * MIN_ESS / ess > most:
+    futile = sample.ess >= MIN_ESS and sample.ess < _CLOSE * have / 2 and sample.pareto_k > 0.5
+    if futile or sample.ess >= ess or have >= most or wanted * MIN_ESS / ess > most:
         return sample
     count = max(1024, int(np.ceil((min(wanted, most) - have) / 1024)) * 1024)
     more = _sample(target, sample.proposal, count, rng)

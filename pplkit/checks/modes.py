@@ -103,7 +103,8 @@ def _starts(
     highest = far[np.argsort(-values[far])[: count // 3]]
     anywhere = rng.permutation(np.flatnonzero(np.isfinite(values)))[: count - highest.size]
     tops = branch_tops(target, base, count, rng)
-    tops = tops[np.isfinite(target.logp(tops)) & (base.distance(tops) > 4)] if len(tops) else tops
+    heights = target.logp(tops)
+    tops = tops[np.isfinite(heights) & ((base.distance(tops) > 4) | (heights > base.logp))]
     bumps = _bumps(target, base, many, rng)[: count // 2]
     return np.vstack(
         [pool[highest], pool[anywhere], _mirrors(target, base.point, count, rng), tops, bumps]
@@ -138,9 +139,12 @@ def add_peaks(target: Target, peaks: list[Peak], starts: Array, base: Peak) -> b
     """Climb from `starts` and append each new peak; true if any climb escaped down a funnel."""
     known = [peak for peak in peaks if peak.is_mode]
 
-    def at_known(points: Array) -> Array:
+    def at_known(points: Array, values: Array) -> Array:
+        """Beside a known mode and no higher: a spike may stand within a wider one."""
         return np.any(
-            [peak.distance(points) < 0.5 for peak in known] or [np.zeros(len(points), bool)], axis=0
+            [(p.distance(points) < 0.5) & (values < p.logp + 0.01) for p in known]
+            or [np.zeros(len(points), bool)],
+            axis=0,
         )
 
     def gone(points: Array) -> Array:
@@ -152,7 +156,7 @@ def add_peaks(target: Target, peaks: list[Peak], starts: Array, base: Peak) -> b
 
     def arrived(z: Array, values: Array) -> Array:
         points = base.point + stretch(base.root, z)
-        return at_known(points) | (gone(points) & (values > base.logp))
+        return at_known(points, values) | (gone(points) & (values > base.logp))
 
     offsets = starts - base.point
     z = offsets / base.root if base.root.ndim == 1 else np.linalg.solve(base.root, offsets.T).T
@@ -163,7 +167,7 @@ def add_peaks(target: Target, peaks: list[Peak], starts: Array, base: Peak) -> b
         hopeless = result.values[i] < base.logp - 40 - 5 * target.dim
         if wasted >= patience or len(peaks) >= _MAX_MODES:
             break
-        if hopeless or at_known(ends[i][None])[0]:
+        if hopeless or at_known(ends[[i]], result.values[[i]])[0]:
             continue
         if gone(ends[i][None])[0] and result.values[i] > base.logp:
             funnel = True
@@ -189,7 +193,7 @@ def _holds_mass(peak: Peak) -> bool:
 def _same(target: Target, a: Peak, b: Peak) -> bool:
     """Whether two peaks are one hill: close together, or with no valley between them."""
     if a.is_mode and b.is_mode and a.root.ndim == 2:
-        return bool(b.distance(a.point[None])[0] < 0.01)
+        return bool(max(b.distance(a.point[None])[0], a.distance(b.point[None])[0]) < 0.01)
     between = target.logp(a.point + np.linspace(0, 1, 33)[:, None] * (b.point - a.point))
     return bool(between.min() > min(a.logp, b.logp) - 0.1)
 

@@ -142,10 +142,9 @@ class Lattice:
         mean, sd = weighted_moments(followed, self.weights)
         with np.errstate(all="ignore"):
             z = np.nan_to_num((followed - mean) / np.where(sd > 1e-9 * np.abs(mean), sd, np.inf)).T
-            tests = np.vstack(
-                [np.ones((1, len(followed))), z[self._orders > 1], z[self._orders > 1] ** 2 / 2]
-            )
-            self._tests = np.nan_to_num(tests * self.weights).reshape(-1, *self.shape)
+            z = z[self._orders > 1]
+            tests = np.vstack([self.weights, z * self.weights, z * self.weights * z / 2])
+            self._tests = np.nan_to_num(tests).reshape(-1, *self.shape)
 
     @property
     def relevance(self) -> Array:
@@ -166,6 +165,12 @@ class Lattice:
         return np.abs(sums).max(axis=0), float(
             np.abs(sums[:, ::2].sum(axis=1) - sums[:, 1::2].sum(axis=1)).max()
         )
+
+    def _underflow(self, axis: int, slab: Array) -> float:
+        """The share of a moment that lies where the weights are about to underflow."""
+        weights = np.moveaxis(self.weights.reshape(self.shape), axis + 1, 0).reshape(slab.size, -1)
+        faint = weights.sum(axis=1) < 1e-200
+        return float(slab[faint].sum())
 
     def _refine(self) -> None:
         d, patches = self.dim, len(self.centres)
@@ -197,6 +202,7 @@ class Lattice:
             ).max()
             gaps = np.array(gaps) + max(0, joint - sum(gaps)) / d  # what no single axis shows
             self.error = self.patches.missed + float(gaps.sum() + edges.sum())
+            self.error += sum(self._underflow(axis, slab) for axis, slab in enumerate(slabs))
             new_low, new_high, new_step = low.copy(), high.copy(), step.copy()
             for axis, slab in enumerate(slabs):
                 used = self.axes[axis][slab > _EDGE[d] * step[axis] / 30]

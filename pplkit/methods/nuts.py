@@ -101,6 +101,13 @@ def run_nuts(run: Run, tune: int = 500, chains: int = 4, target_accept: float = 
     moments = finite_moments(density)
     mode = anchor(density)
     starts = dispersed_starts(density, 4 * chains, run.rng)
+    slopes = target.logp_and_gradient(starts)[1]
+    if not slopes.all(axis=1).any():  # nutpie scales its first steps by the gradient
+        flat = ", ".join(target.names(~slopes.all(axis=0)))
+        raise NotApplicableError(
+            f"NUTS cannot start, as the density is flat in {flat}. Use pk.gibbs."
+        )
+    starts = starts[slopes.all(axis=1)]
     run.clock.lap("check")
     sampler = _Sampler(target, mode, starts, run.rng, 10 * chains * (draws + tune))
     run.clock.lap("compile")

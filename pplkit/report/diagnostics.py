@@ -51,6 +51,8 @@ def chain_figures(draws: Mapping[str, Array], diverging: Array | None) -> dict[s
         "rank": _drawn(az.plot_rank, thinned, 2.4),
         "ess": _drawn(az.plot_ess, tree, 2.4, kind="quantile", n_points=10),
     }
+    for ax in figures["trace"].axes:
+        ax.locator_params(axis="x", nbins=4)
     if len(draws) > 1:
         marks = {"scatter": {"size": 4, "alpha": 0.3}, "divergence": bool(np.any(diverging))}
         side = 1.4 * len(draws) + 1.6

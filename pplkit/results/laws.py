@@ -263,4 +263,5 @@ def weighted_moments(values: Array, weights: Array | None) -> tuple[Array, Array
         if weights is None:
             return values.mean(axis=0), values.std(axis=0)
         mean = weights @ values
-        return mean, np.sqrt(weights @ (values - mean) ** 2)
+        scaled = (values - mean) * np.sqrt(weights)[:, None]  # weighted first, lest it overflow
+        return mean, np.sqrt(np.einsum("ij,ij->j", scaled, scaled))

@@ -10,7 +10,6 @@ from pplkit.checks.importance import Component
 from pplkit.density.model import Density
 from pplkit.density.prior import cut_by_transform, improper
 from pplkit.errors import InputError, NotApplicableError
-from pplkit.methods.importance import run_importance
 from pplkit.methods.run import Run, Seed, generator
 from pplkit.results.fit import Evidence, Fit
 from pplkit.structure.reduced import reduced_of
@@ -57,7 +56,7 @@ def evidence(fit: Fit, *, random_seed: Seed = 0) -> Evidence:
     """The log marginal likelihood of a fit's model, with its error.
 
     An exact or importance-sampled fit has it already. From MCMC draws it is found by bridge
-    sampling. An approximation's own figure is biased, so it is replaced by importance sampling.
+    sampling. An approximation's own figure is biased, so its model is passed to `fit` first.
 
     Parameters
     ----------
@@ -85,7 +84,7 @@ def evidence(fit: Fit, *, random_seed: Seed = 0) -> Evidence:
         )
     source = fit.source
     if fit.method in ("laplace", "advi", "cavi"):
-        fit = run_importance(Run(source.model, random_seed, density=source.density), precision=2)
+        fit = run_fit(Run(source.model, random_seed, density=source.density), precision=2)
     if not fit.trusted:
         raise NotApplicableError(
             f"The evidence needs a trusted fit, and this {fit.method} fit is {fit.verdict}."

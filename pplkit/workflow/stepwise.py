@@ -14,6 +14,7 @@ from pplkit.errors import (
     ImproperPosteriorError,
     InputError,
     NotApplicableError,
+    NoTrustedFitError,
     UntrustedFitWarning,
 )
 from pplkit.methods.run import Names, Run, Seed, generator, whole_number
@@ -135,11 +136,12 @@ def stepwise(
         for i, (seen, run) in enumerate(({0: runs[0]} | steps).items()):
             check_time(i / (len(steps) + 1))
             try:
-                fits[seen] = (
-                    solve(Run(run.model, rng, density=run.density))
-                    if seen in steps
-                    else prior_fit(run)
-                )
+                own = Run(run.model, rng, var_names=names, density=run.density)
+                fits[seen] = solve(own) if seen in steps else prior_fit(own)
+            except NoTrustedFitError as error:
+                if not error.best:
+                    raise
+                fits[seen] = error.best
             except (ImproperPosteriorError, NotApplicableError) as error:
                 if seen == max(steps):
                     raise

@@ -9,6 +9,8 @@ from scipy import stats
 from traps import TRAPS, Refusal
 
 import pplkit as pk
+from pplkit.methods.importance import run_importance
+from pplkit.methods.run import Run
 from pplkit.testing import assert_matches
 
 
@@ -124,6 +126,7 @@ def test_a_deterministic_of_a_conjugate_variable_may_lack_moments(declare, has_m
         ),
     ],
 )
+@pytest.mark.filterwarnings("ignore:No safe default transform")
 def test_a_proper_posterior_out_of_reach_is_refused_for_the_right_cause(declare, cause):
     with pytest.raises(pk.NotApplicableError, match=cause):
         pk.exact(built(declare)[0], **QUIET)
@@ -133,3 +136,19 @@ def test_counts_that_cannot_reach_their_inflated_zero_are_not_trusted():
     assert not pk.gibbs(
         built(lambda: pm.ZeroInflatedPoisson("n", 0.9, 100, shape=5))[0], **QUIET
     ).trusted
+
+
+def test_importance_sampling_is_not_trusted_where_it_misses_a_tail():
+    rng, group = np.random.default_rng(15), np.repeat(np.arange(5), 10)
+    with pm.Model() as model:
+        effects = pm.Normal("a") + pm.HalfNormal("sd") * pm.Normal("z", shape=5)
+        pm.Poisson(
+            "y",
+            pm.math.exp(effects[group]),
+            observed=rng.poisson(np.exp(rng.normal(0.5, 0.5, 5)[group])),
+        )
+    right = pk.gibbs(model, draws=50_000, **QUIET)
+    truth = {name: (right[name].mean(), right[name].std()) for name in right}
+    for seed in range(8):
+        fit = run_importance(Run(model, seed))
+        assert not fit.trusted or error(fit, truth) < 0.1

@@ -160,3 +160,7 @@ def test_a_long_tailed_deterministic_is_analytic_or_not_trusted():
         pm.Deterministic("total", pt.exp(x).sum())
         assert "Monte Carlo error in total" in pk.exact(model, **QUIET).verdict
         assert pk.fit(model, var_names=["x", "odds"], **QUIET).trusted
+
+
+def test_a_variance_that_converges_too_slowly_for_floats_is_not_trusted():
+    assert not pk.exact(built(lambda: pm.Pareto("x", 2.005, 1))[0], **QUIET).trusted

@@ -14,8 +14,7 @@ from pplkit import models
     ("method", "how"),
     [
         (pk.exact, "closed form"),
-        (pk.laplace, "importance sampling"),
-        (pk.cavi, "importance sampling"),
+        (pk.laplace, "closed form"),
         (pk.gibbs, "bridge sampling"),
         (pk.nuts, "bridge sampling"),
     ],
@@ -25,6 +24,13 @@ def test_evidence_from_any_fit(method, how):
     assert found.method == how
     assert found.error < 0.02
     assert abs(found.value - models.normal_gamma_exact().log_evidence) < 4 * found.error + 1e-10
+
+
+def test_evidence_by_importance_sampling():
+    model, _ = built(lambda: pm.Logistic("x", np.arange(5), 2))
+    found = pk.evidence(pk.advi(model, **QUIET))
+    assert found.method == "importance sampling"
+    assert abs(found.value) < 4 * found.error < 0.05
 
 
 def test_bridge_sampling_error_is_the_spread_over_seeds():
