@@ -5,19 +5,19 @@ the tool. The last line printed is the result, as JSON.
 """
 
 import json
-import resource
+import re
 import sys
 import time
 import warnings
 from importlib import import_module
+from pathlib import Path
 
 QUIET = {"random_seed": 1, "progressbar": False}
 
 
 def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        2**20 if sys.platform == "darwin" else 2**10
-    )
+    """From Linux's own count; `getrusage` would include the parent process's peak."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def run(tool, model):
