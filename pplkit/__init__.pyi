@@ -1,14 +1,15 @@
 from . import testing
+from .checks.verdict import Check
 from .errors import (
     BoundaryModeError,
     DataError,
     DiscreteVariableError,
     ImproperPosteriorError,
     InputError,
+    ModelError,
     NoModeError,
     NotApplicableError,
     NotConjugateError,
-    NoTrustedFitError,
     PplkitError,
     SaddlePointError,
     SingularHessianError,
@@ -22,8 +23,7 @@ from .methods.exact import exact
 from .methods.gibbs import gibbs
 from .methods.laplace import find_map, laplace
 from .methods.nuts import nuts
-from .results.checks import Check
-from .results.fit import Evidence, Fit, Gaussian
+from .results.fit import Evidence, Fit, Gaussian, NoTrustedFitError
 from .results.marginal import Marginal
 from .workflow.calibrate import Calibration, calibrate
 from .workflow.check import check
@@ -50,6 +50,7 @@ __all__ = [
     "ImproperPosteriorError",
     "InputError",
     "Marginal",
+    "ModelError",
     "NoModeError",
     "NoTrustedFitError",
     "NotApplicableError",

@@ -15,11 +15,11 @@ import pymc as pm
 
 from pplkit.clock import progress, time_budget
 from pplkit.errors import DataError, InputError, PplkitError
+from pplkit.methods.registry import METHODS, NAMED
 from pplkit.methods.run import Run
 from pplkit.workflow.compare import compare
 from pplkit.workflow.explain import explain
 from pplkit.workflow.fit import DEFAULT_BUDGET, run_fit
-from pplkit.workflow.methods import METHODS
 
 OK, REFUSED, BAD_INPUT, UNTRUSTED, INTERRUPTED = 0, 1, 2, 3, 130
 
@@ -70,9 +70,7 @@ def _parser() -> argparse.ArgumentParser:
 
     fit = command("fit", _fit, "fit a model and print its verdict and summary")
     fit.add_argument("-o", "--output", metavar="FILE.nc", help="save the draws as ArviZ's netCDF")
-    fit.add_argument(
-        "--method", choices=list(METHODS), help="by default, the cheapest that is trusted"
-    )
+    fit.add_argument("--method", choices=NAMED, help="by default, the cheapest that is trusted")
     fit.add_argument(
         "--time-budget",
         type=float,
@@ -91,9 +89,9 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument(
         "--methods",
         nargs="+",
-        choices=list(METHODS),
+        choices=NAMED,
         metavar="METHOD",
-        help=f"from {', '.join(METHODS)}; by default all",
+        help=f"from {', '.join(NAMED)}; by default all",
     )
     command(
         "explain", _explain, "say what is conjugate in a model and which methods apply", fits=False
@@ -192,12 +190,10 @@ def _fit(options: argparse.Namespace) -> int:
             "The draws are saved as netCDF, so give a file such as posterior.nc, not "
             f"{options.output}."
         )
-    run = Run(load_model(options.model), options.seed, options.draws, options.var_names)
-    with (
-        progress("fit", not options.quiet),
-        time_budget(options.time_budget if options.method else None),
-    ):
-        fit = METHODS[options.method](run) if options.method else run_fit(run, options.time_budget)
+    model = load_model(options.model)
+    with progress("fit", not options.quiet), time_budget(options.time_budget):
+        run = Run.of(model, options.seed, options.draws, options.var_names)
+        fit = METHODS[options.method](run) if options.method else run_fit(run, None)
     print(fit.text(rows=200))
     if options.output:
         with tempfile.TemporaryDirectory() as folder:

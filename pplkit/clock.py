@@ -1,6 +1,7 @@
 """Time: where a call spent it, how much is left, and showing progress."""
 
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from time import perf_counter
@@ -13,6 +14,8 @@ _bar: ContextVar["_Bar | None"] = ContextVar("bar", default=None)
 
 # Work that is over sooner than this shows no bar.
 _PATIENCE = 1.0
+# Seconds between looks at the clock while another thread works.
+SPELL = 0.1
 
 
 class Stopwatch:
@@ -49,6 +52,14 @@ def check_time(done: float | None = None) -> None:
         raise TimeBudgetError("The time budget ran out.")
     if bar := _bar.get():
         bar.update(done)
+
+
+def wait_for[T](future: Future[T]) -> T:
+    """The result of work on another thread, unless the time runs out first."""
+    check_time()
+    while not wait([future], SPELL).done:
+        check_time()
+    return future.result()
 
 
 class _Bar:

@@ -1,7 +1,5 @@
 """Everything pplkit raises or warns of. A message names the variable, the cause and what to try."""
 
-from typing import Any
-
 
 class PplkitError(Exception):
     """Base class of every pplkit error."""
@@ -12,7 +10,20 @@ class InputError(PplkitError, ValueError):
 
 
 class DataError(InputError):
-    """The data hold NaN or infinity, or no parameter value can produce them."""
+    """The data hold NaN, or no parameter value can produce them."""
+
+
+class ModelError(InputError):
+    """The model's own code raised an error where the posterior has mass. That is its cause."""
+
+    @classmethod
+    def of(cls, error: Exception, where: str) -> "ModelError":
+        # PyTensor appends a dump of the graph, after the first line.
+        what = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        return cls(
+            f"The model raises an error {where} ({what}). Mend it, or give priors that rule "
+            "such values out."
+        )
 
 
 class NotApplicableError(PplkitError):
@@ -53,23 +64,6 @@ class ImproperPosteriorError(PplkitError):
 
 class TimeBudgetError(PplkitError):
     """The time allowed ran out."""
-
-
-class NoTrustedFitError(PplkitError):
-    """No method passed its checks.
-
-    Attributes
-    ----------
-    best : Fit or None
-        The attempt that came closest, if any method ran to the end.
-    attempts : tuple of Attempt
-        What was tried, and why it was passed over.
-    """
-
-    def __init__(self, message: str, best: Any = None, attempts: tuple[Any, ...] = ()) -> None:
-        super().__init__(message)
-        self.best = best
-        self.attempts = attempts
 
 
 class UntrustedFitWarning(UserWarning):

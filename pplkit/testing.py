@@ -10,10 +10,10 @@ from arviz_stats.base import array_stats
 from scipy import stats
 
 from pplkit.errors import InputError
+from pplkit.numerics.arrays import Array
+from pplkit.numerics.sampled import Sampled
 from pplkit.results.fit import Fit
-from pplkit.results.laws import Array
 from pplkit.results.marginal import Marginal
-from pplkit.results.sampled import Sampled
 from pplkit.workflow.check import as_tree
 
 __all__ = ["assert_matches", "assert_trusted"]

@@ -11,10 +11,15 @@ LAYERS = [
     "workflow",
     "report",
     "methods",
+    "results",
     "checks",
+    "geometry",
     "structure",
     "density",
-    "results",
+    "graph",
+    "numerics",
+    "threads",
+    "cache",
     "clock",
     "errors",
 ]
@@ -27,7 +32,7 @@ def test_imports_point_down(path):
     layer = path.relative_to(PACKAGE).with_suffix("").parts[0]
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         names = (
-            [node.module]
+            [f"{node.module}.{alias.name}" for alias in node.names]
             if isinstance(node, ast.ImportFrom)
             else [a.name for a in node.names]
             if isinstance(node, ast.Import)
@@ -35,4 +40,4 @@ def test_imports_point_down(path):
         )
         for top, *rest in (name.split(".") for name in names):
             assert top != "pplkit" or not rest or rest[0] in LAYERS[LAYERS.index(layer) :]
-            assert top != "pytensor" or layer in ("structure", "density")
+            assert top != "pytensor" or layer in ("structure", "density", "graph")

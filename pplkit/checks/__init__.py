@@ -1,1 +1,1 @@
-"""Evidence for a verdict: importance weights, other modes, tails and MCMC diagnostics."""
+"""Judging only: error measures, and diagnostics of chains, weights and modes."""

@@ -10,16 +10,20 @@ import numpy as np
 from arviz_stats.base import array_stats
 from scipy import stats
 
-from pplkit.checks.accuracy import Columns, noise_check
-from pplkit.density.node import Array
-from pplkit.results.checks import Check
-from pplkit.results.laws import blocks
+from pplkit.checks.accuracy import MIN_ESS, Columns, noise_check
+from pplkit.checks.verdict import Check
+from pplkit.numerics.arrays import TINY, Array, blocks
 
+# The limit that Vehtari and others advise.
 MAX_RHAT = 1.01
-MIN_ESS = 400
 # A funnel that biases the answer shows far more divergences than this; a sound run has the odd one.
 MAX_DIVERGENT = 5e-4
-_BATCHES = 20
+# Each chain is cut into this many batches to screen it, and all must hold this many draws.
+_BATCHES, _FEWEST = 20, 100
+# The quantiles whose ESS is that of the tails.
+_TAILS = 0.05, 0.95
+# A column whose sd is below this share of its mean does not move but for rounding.
+_STILL = 1e-12
 # ArviZ takes milliseconds for each column, so it sees only the worst by batch means: this many
 # numbers in all, in at least two columns.
 _EXAMINED = 60_000
@@ -28,12 +32,14 @@ _EXAMINED = 60_000
 def mcmc_checks(values: Array, columns: Columns, remedy: str) -> list[Check]:
     """Checks on draws of shape (chains, draws, columns)."""
     chains, draws, _ = values.shape
-    if chains * draws < 100 or draws < 2 * _BATCHES:
+    if chains * draws < _FEWEST or draws < 2 * _BATCHES:
         return [
             Check("ESS", False, chains * draws, MIN_ESS, "there are too few draws to judge", remedy)
         ]
-    if (columns.moments < 2).any():  # where there is no variance the promise is about quantiles
-        values, heavy = values.copy(), columns.moments < 2
+    if (
+        columns.moment_counts < 2
+    ).any():  # where there is no variance the promise is about quantiles
+        values, heavy = values.copy(), columns.moment_counts < 2
         flat = values[..., heavy].reshape(chains * draws, -1)
         values[..., heavy] = stats.rankdata(flat, axis=0).reshape(chains, draws, -1) / len(flat)
     noise, spread, scale, moving = _screen(values, columns)
@@ -50,7 +56,7 @@ def mcmc_checks(values: Array, columns: Columns, remedy: str) -> list[Check]:
             ess[i] = array_stats.ess(x, method="mean")
             errors = x.std() / np.sqrt(ess[i]), array_stats.mcse(x, method="sd")
             if not columns.discrete[i]:
-                ess[i] = min(ess[i], array_stats.ess(x, method="tail", prob=(0.05, 0.95)))
+                ess[i] = min(ess[i], array_stats.ess(x, method="tail", prob=_TAILS))
         noise[i] = np.nanmax(errors) / scale[i]
     if chains == 1:  # ArviZ wants two chains, so compare the halves of this one
         halves = values[0, : draws // 2 * 2].reshape(2, draws // 2, -1)
@@ -67,6 +73,7 @@ def mcmc_checks(values: Array, columns: Columns, remedy: str) -> list[Check]:
             MAX_RHAT,
             f"the chains {agree} on {columns.label(i)} (R-hat {rhat[i]:.3f})",
             remedy,
+            (rhat[i] - 1) / (MAX_RHAT - 1),
         ),
         Check(
             "ESS",
@@ -75,6 +82,7 @@ def mcmc_checks(values: Array, columns: Columns, remedy: str) -> list[Check]:
             MIN_ESS,
             f"{columns.label(j)} has {ess[j]:,.0f} effective draws",
             remedy,
+            MIN_ESS / max(ess[j], TINY),
         ),
         noise_check(noise, columns, remedy),
     ]
@@ -92,7 +100,7 @@ def _screen(values: Array, columns: Columns) -> tuple[Array, Array, Array, Array
             x = (x - mean[:, None, None]).reshape(-1, chains, _BATCHES, length)
             means, squares = x.mean(axis=3), np.einsum("ijkl,ijkl->ijk", x, x) / length
             sd = np.sqrt(squares.mean(axis=(1, 2)))
-            moving = sd > 1e-12 * np.abs(mean)
+            moving = sd > _STILL * np.abs(mean)
             scale = np.maximum(sd, columns.floor[part])
             both = np.array([means, squares / (2 * sd[:, None, None])]) / scale[:, None, None]
             noise = both.std(axis=(2, 3)).max(axis=0) / np.sqrt(chains * _BATCHES)
@@ -112,14 +120,6 @@ def _screen(values: Array, columns: Columns) -> tuple[Array, Array, Array, Array
 def divergence_check(diverging: Array, remedy: str) -> Check:
     share = float(np.mean(diverging))
     message = f"{int(np.sum(diverging)):,} of {diverging.size:,} transitions diverged"
-    return Check("divergences", share <= MAX_DIVERGENT, share, MAX_DIVERGENT, message, remedy)
-
-
-def growth_needed(checks: list[Check]) -> float:
-    """How many times longer the chains would have to be to pass; 1 if they do."""
-    factors = {
-        "R-hat": lambda c: (c.value - 1) / (c.threshold - 1),
-        "ESS": lambda c: c.threshold / max(c.value, 1e-9),
-        "Monte Carlo error": lambda c: (c.value / c.threshold) ** 2,
-    }
-    return max([1.0, *(factors[c.name](c) for c in checks if c.name in factors and not c.passed)])
+    return Check(
+        "divergences", share <= MAX_DIVERGENT, share, MAX_DIVERGENT, message, remedy, np.inf
+    )

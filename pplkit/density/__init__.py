@@ -1,1 +1,1 @@
-"""The model as numbers: log density, derivatives, batches and transforms."""
+"""A PyMC model as a log density, its changes of coordinates, and the comparison with PyMC."""

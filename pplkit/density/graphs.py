@@ -1,7 +1,8 @@
 """The symbolic graphs that PyMC gives for a model. They outlive changes to its data."""
 
-import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,13 @@ from pymc.initial_point import make_initial_point_expression
 from pymc.logprob.basic import conditional_logp
 from pymc.model.transform.basic import remove_minibatched_nodes
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.subtensor import AdvancedSubtensor
-from pytensor.tensor.type import TensorType
 
 from pplkit.errors import InputError, NotApplicableError
+from pplkit.graph import backend
+from pplkit.numerics.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,11 @@ def full_data(model: pm.Model) -> pm.Model:
 
 
 class Graphs:
-    """Log density terms on the natural scale, transforms and the initial point."""
+    """Log density terms on the natural scale, transforms and the initial point.
+
+    `stable` has, for each variable, Potential and Deterministic, its graph as a function of
+    `values`, after PyTensor's rewrites. Build these within `backend.in_pytensor`.
+    """
 
     def __init__(self, model: pm.Model) -> None:
         if not model.free_RVs:
@@ -52,17 +58,18 @@ class Graphs:
         self.deterministics = list(model.deterministics)
         self.data = list(model.data_vars)
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                terms = conditional_logp(self.values, warn_rvs=False)
-                self.initial = make_initial_point_expression(
-                    free_rvs=self.free,
-                    rvs_to_transforms=model.rvs_to_transforms,
-                    initval_strategies=model.rvs_to_initial_values,
-                )
+            terms = conditional_logp(self.values, warn_rvs=False)
+            self.initial = make_initial_point_expression(
+                free_rvs=self.free,
+                rvs_to_transforms=model.rvs_to_transforms,
+                initval_strategies=model.rvs_to_initial_values,
+            )
         except (NotImplementedError, RuntimeError) as error:
             raise NotApplicableError(f"PyMC has no log density for this model: {error}") from error
         self.terms = {rv: terms[value] for rv, value in self.values.items()}
+        named = [*self.potentials, *self.deterministics]
+        outputs = [*self.terms.values(), *graph_replace(named, self.values, strict=False)]
+        self.stable = dict(zip([*self.terms, *named], backend.stabilised(outputs), strict=True))
         self.transforms = {
             rv: _transform(rv, transform)
             for rv in self.free
@@ -81,6 +88,43 @@ class Graphs:
             if isinstance(v, SharedVariable) and isinstance(v.get_value(borrow=True), np.ndarray)
         ]
 
+    @cached_property
+    def reference(self) -> "Reference":
+        with backend.in_pytensor():
+            return Reference(self)
+
+
+class Reference:
+    """PyMC's own function for the terms and the Deterministics, with the data among its inputs."""
+
+    def __init__(self, graphs: Graphs) -> None:
+        self._inputs = {v: v.type() for v in graphs.shared}
+        self._inputs |= {rv: graphs.values[rv] for rv in graphs.observed}
+        natural = {rv: graphs.values[rv] for rv in graphs.observed}
+        jacobians: list[Any] = []
+        for rv in graphs.free:
+            if transform := graphs.transforms.get(rv):
+                own = [transform.backward, transform.log_jacobian]
+                natural[rv], jacobian = graph_replace(own, natural, strict=False)
+                self._inputs[rv], jacobians = transform.free, [*jacobians, jacobian]
+            else:
+                self._inputs[rv] = natural[rv] = graphs.values[rv]
+        self._owners = [*[None] * len(jacobians), *graphs.terms, *graphs.potentials]
+        moved = {graphs.values[rv]: natural[rv] for rv in graphs.transforms}
+        outputs = jacobians + graph_replace(list(graphs.stable.values()), moved, strict=False)
+        outputs = graph_replace(outputs, {v: self._inputs[v] for v in graphs.shared}, strict=False)
+        self._function = backend.python_function(list(self._inputs.values()), outputs)
+
+    def __call__(
+        self, free: Mapping[Any, Array], observed: Mapping[Any, Array], data: Mapping[Any, Array]
+    ) -> tuple[list[tuple[Any, Array]], list[Array]]:
+        """The rows of each term with its variable, and each Deterministic, at one point."""
+        given = {**data, **observed, **free}
+        values = [np.asarray(given[key], x.dtype) for key, x in self._inputs.items()]
+        with backend.in_pytensor():
+            found = self._function(*values)
+        return list(zip(self._owners, found, strict=False)), found[len(self._owners) :]
+
 
 def _transform(rv: Any, transform: Any) -> Transform:
     is_default = type(transform) is type(_default_transform(rv.owner.op, rv))
@@ -96,21 +140,3 @@ def _transform(rv: Any, transform: Any) -> Transform:
         transform.log_jac_det(free, *rv.owner.inputs),
         is_default,
     )
-
-
-def without_labels(apply: Any) -> tuple[list[Any], list[Any]]:
-    """Inputs and outputs of a graph on plain tensors that does what a `pymc.dims` op does."""
-    from pytensor.xtensor.basic import tensor_from_xtensor, xtensor_from_tensor
-
-    def labelled(variable: Any) -> bool:
-        return hasattr(variable.type, "dims")
-
-    plain = [TensorType(v.dtype, v.type.shape)() if labelled(v) else v.type() for v in apply.inputs]
-    inputs = [
-        xtensor_from_tensor(p, v.type.dims) if labelled(v) else p
-        for p, v in zip(plain, apply.inputs, strict=True)
-    ]
-    outputs = [
-        tensor_from_xtensor(v) if labelled(v) else v for v in apply.op.make_node(*inputs).outputs
-    ]
-    return plain, list(rewrite_graph(outputs, include=("lower_xtensor",), clone=False))

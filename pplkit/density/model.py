@@ -8,21 +8,40 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import pymc as pm
+from pytensor.graph.traversal import ancestors
 from pytensor.scalar import Cast
 
-from pplkit.density.algebra import gather
-from pplkit.density.elementwise import TESTS
-from pplkit.density.foreign import Tensor
 from pplkit.density.graphs import Graphs, full_data
-from pplkit.density.linear import total
-from pplkit.density.lower import Lowering
-from pplkit.density.node import Array, Node, Operand, const, symbol
-from pplkit.density.program import Program
-from pplkit.density.rewrite import substitute
 from pplkit.density.start import feasible_start
-from pplkit.density.target import Target, watched
+from pplkit.density.target import GraphTarget
 from pplkit.density.variable import Variable, family_of
-from pplkit.errors import DataError, DiscreteVariableError, InputError, NotApplicableError
+from pplkit.errors import (
+    DataError,
+    DiscreteVariableError,
+    InputError,
+    ModelError,
+    NotApplicableError,
+    PplkitError,
+)
+from pplkit.graph import backend
+from pplkit.graph.evaluators.program import Program
+from pplkit.graph.lowering.lower import Lowering
+from pplkit.graph.lowering.tensor import Tensor
+from pplkit.graph.node import Node, Operand, const, symbol
+from pplkit.graph.ops import elementwise as fn
+from pplkit.graph.ops.linear import total
+from pplkit.graph.ops.moves import gather
+from pplkit.graph.rewrite import substitute
+from pplkit.graph.rows import merge_equal_rows
+from pplkit.numerics.arrays import Array, evenly, split
+
+# Checks follow this many evenly spaced elements of a longer Deterministic.
+_MAX_CHECKED = 256
+
+
+def checked_elements(size: int) -> Array:
+    """The elements of a Deterministic that the checks follow."""
+    return evenly(np.arange(size), _MAX_CHECKED)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,14 +55,15 @@ class Term:
 
     @cached_property
     def total(self) -> Node:
-        return total(self.rows.node, self.rows.size)
+        return merge_equal_rows(total(self.rows.node, self.rows.size))
 
 
 class Density:
     """The model's terms and Deterministics as nodes over its variables' natural values.
 
     `data` stands in for the values of `pm.Data` and of observed variables. Of an observed
-    variable in `seen`, only that many leading rows count.
+    variable in `seen`, only that many leading rows count. Unless it is `native`, PyTensor runs
+    each term whole. `faults` are as in `Lowering`.
     """
 
     def __init__(
@@ -51,18 +71,25 @@ class Density:
         graphs: Graphs,
         data: dict[Any, Array] | None = None,
         seen: dict[Any, int] | None = None,
+        native: bool = True,
     ) -> None:
-        self.graphs, self.seen = graphs, seen or {}
+        self.graphs, self.seen, self.native = graphs, seen or {}, native
         self.data = {v: v.get_value() for v in graphs.shared} if data is None else data
         _check_data(graphs, self.data)
-        self.memo: dict[str, Any] = {}  # what later layers have worked out about this model
+        self.instead: Density | None = None
         self.variables: list[Variable] = []
+        self.empty: dict[Any, Array] = {}  # the variables with no elements
         try:
-            self._lower()
+            with backend.in_pytensor():
+                self._lower()
+        except PplkitError:
+            raise
         except (ValueError, IndexError) as error:
             raise InputError(
                 f"The model's shapes or indices do not fit its data: {error}"
             ) from error
+        except AssertionError as error:
+            raise ModelError.of(error, "on its data") from error
         self.by_node = {v.node: v for v in self.variables}
         self.discrete = [v for v in self.variables if v.discrete]
 
@@ -76,52 +103,67 @@ class Density:
         for rv, value in self.observed.items():
             if not np.isfinite(value).all():
                 raise DataError(f"The data of {rv.name} hold NaN or infinity.")
-        self._initial = [np.asarray(constants.value(v), dtype=float) for v in graphs.initial]
+        initial = [np.asarray(constants.value(v), dtype=float) for v in graphs.initial]
         known: dict[Any, Any] = self.data | self.observed
         known |= {graphs.values[rv]: value for rv, value in self.observed.items()}
-        for rv, initial in zip(graphs.free, self._initial, strict=True):
-            variable = self._variable(rv, initial.shape, known)
-            value = Tensor(variable.node, variable.shape) if variable.size else initial
-            known[rv] = known[graphs.values[rv]] = value
-            self.variables.append(variable)
-        self._initial = [x for x in self._initial if x.size]
-        self.variables = [v for v in self.variables if v.size]
-        self._known, self.lower = known, Lowering(known)
-        counted = {rv: term for rv, term in graphs.terms.items() if self.seen.get(rv) != 0}
+        for rv, example in zip(graphs.free, initial, strict=True):
+            if example.size:
+                self.variables.append(variable := self._variable(rv, example, known))
+                known[rv] = known[graphs.values[rv]] = Tensor(variable.node, variable.shape)
+            else:
+                known[rv] = known[graphs.values[rv]] = self.empty[rv] = example
+        self._initial = [x for x in initial if x.size]
+        self._known, self.lower = known, Lowering(known, native=self.native)
+        counted = {rv: graphs.stable[rv] for rv in graphs.terms if self.seen.get(rv) != 0}
         counted |= {rv: counted[rv][:rows] for rv, rows in self.seen.items() if rows}
         self.terms = [Term(rv.name, rv, term, self.lower(term)) for rv, term in counted.items()]
-        self.terms += [Term(p.name, None, p, self.lower(p)) for p in graphs.potentials]
+        potentials = {p.name: graphs.stable[p] for p in graphs.potentials}
+        self.terms += [Term(name, None, p, self.lower(p)) for name, p in potentials.items()]
         self.quantities = {v.name: Tensor(v.node, v.shape) for v in self.variables}
-        self.quantities |= {d.name: self.lower(d) for d in graphs.deterministics}
+        self.quantities |= {d.name: self.lower(graphs.stable[d]) for d in graphs.deterministics}
         self.dtypes = {v.name: v.dtype for v in (*graphs.free, *graphs.deterministics)}
+        self.faults = list(self.lower.faults)
 
-    def _variable(self, rv: Any, shape: tuple[int, ...], known: dict[Any, Any]) -> Variable:
-        size = int(np.prod(shape, dtype=int))
-        node = symbol(rv.name, size)
-        node.whole = not rv.dtype.startswith("float")
-        if not node.whole and family_of(rv).strip("_") in ("Censored", "Hurdle"):
+    def _variable(self, rv: Any, example: Array, known: dict[Any, Any]) -> Variable:
+        shape, size, whole = example.shape, example.size, not rv.dtype.startswith("float")
+        node = symbol(rv.name, size, whole=whole, example=example)
+        if not whole and family_of(rv).strip("_") in ("Censored", "Hurdle"):
             raise NotApplicableError(
                 f"{rv.name} is free and has a point mass, which no density describes. Infer the "
                 "uncensored variable instead, and clip it in a Deterministic."
             )
         transform = self.graphs.transforms.get(rv)
-        if transform is None or size == 0:
-            return Variable(rv.name, rv, shape, node, node, node, node, Tensor(const(0), ()), None)
-        forward = Lowering(known | {rv: Tensor(node, shape)})(transform.forward)
-        free = symbol(rv.name, forward.size)
-        lower = Lowering(
-            known | {rv: Tensor(node, shape), transform.free: Tensor(free, forward.shape)}
-        )
+        if transform is None:
+            no_jacobian = Tensor(const(0), ())
+            return Variable(rv.name, rv, shape, shape, node, node, node, node, no_jacobian, None)
+        known = known | {rv: Tensor(node, shape)}
+        forward = Lowering(known)(transform.forward)
+        free = symbol(rv.name, forward.size, example=np.zeros(forward.size))
+        lower = Lowering(known | {transform.free: Tensor(free, forward.shape)})
         backward, jacobian = lower(transform.backward).node, lower(transform.log_jacobian)
-        ranged = symbol(rv.name, size, backward.range)  # the range is known only now
+        ranged = symbol(rv.name, size, backward.range, example=example)  # known only now
         (to_free,) = substitute([forward.node], {node: ranged})
         return Variable(
-            rv.name, rv, shape, ranged, free, to_free, backward, jacobian, transform.name
+            rv.name,
+            rv,
+            shape,
+            forward.shape,
+            ranged,
+            free,
+            to_free,
+            backward,
+            jacobian,
+            transform.name,
         )
+
+    def give_way(self) -> "Density":
+        """Put in `instead` the same model with every term run by PyTensor's own function."""
+        self.instead = self.instead or Density(self.graphs, self.data, self.seen, native=False)
+        return self.instead
 
     def lowering(self, data: Mapping[Any, Array]) -> Lowering:
         """`lower`, with other values for some of the data."""
-        return Lowering(self._known | dict(data)) if data else self.lower
+        return Lowering(self._known | dict(data), native=self.native) if data else self.lower
 
     def is_current(self) -> bool:
         """Whether the model's data are still those that were folded in."""
@@ -141,65 +183,80 @@ class Density:
 
     def target_over(
         self, over: Sequence[Variable], logp: Node, others: Mapping[Node, Operand]
-    ) -> Target:
+    ) -> GraphTarget:
         """A density of the natural values of `over`, carried to their free coordinates.
 
-        In the watched quantities, `others` stand in for the remaining variables.
+        In the promised quantities, `others` stand in for the remaining variables.
         """
-        watch = self.watch
+        promised = self.promised
         logp = sum((total(v.log_jacobian.node, v.log_jacobian.size) for v in over), logp)
         node, *nodes = self.unconstrained(
-            [logp, *substitute([n for n, _ in watch.values()], others)], over
+            [logp, *substitute([n for n, _ in promised.values()], others)], over
         )
-        moved = {k: (n, size) for (k, (_, size)), n in zip(watch.items(), nodes, strict=True)}
+        moved = {k: (n, size) for (k, (_, size)), n in zip(promised.items(), nodes, strict=True)}
         start = np.concatenate([np.empty(0), *(self.start[v] for v in over)])
-        return Target(over, node, moved, start)
+        return GraphTarget(over, node, moved, start)
 
     @cached_property
-    def watch(self) -> dict[str, tuple[Node, int]]:
+    def promised(self) -> dict[str, tuple[Node, int]]:
         """Every free variable, and a sample of the elements of each Deterministic."""
         out = {v.name: (v.node, v.size) for v in self.variables}
         for name, value in self.quantities.items():
             if name not in out and value.size:
-                out[name] = (gather(value.node, watched(value.size)), watched(value.size).size)
+                out[name] = (
+                    gather(value.node, checked_elements(value.size)),
+                    checked_elements(value.size).size,
+                )
         return out
 
-    @cached_property
-    def _watch(self) -> Program:
-        return self.program(list(self.watch.values()))
+    @property
+    def promised_size(self) -> int:
+        return sum(size for _, size in self.promised.values())
 
-    def watched_values(self, values: Sequence[Array]) -> Array:
-        """The watched quantities, joined end to end, from the variables' natural values."""
-        return np.hstack(self._watch(*values))
+    @cached_property
+    def _promised(self) -> Program:
+        return self.program(list(self.promised.values()))
+
+    def promised_values(self, values: Sequence[Array]) -> Array:
+        """The promised quantities, joined end to end, from the variables' natural values."""
+        return np.hstack(self._promised(*values))
 
     @cached_property
     def columns(self) -> dict[str, tuple[slice, Array]]:
-        """For each watched quantity, its columns in `watched_values` and the elements they are."""
+        """For each promised quantity, its columns in `promised_values` and their elements."""
         out, end, free = {}, 0, {v.name for v in self.variables}
-        for name, (_, size) in self.watch.items():
-            elements = np.arange(size) if name in free else watched(self.quantities[name].size)
+        for name, (_, size) in self.promised.items():
+            elements = (
+                np.arange(size) if name in free else checked_elements(self.quantities[name].size)
+            )
             out[name], end = (slice(end, end + size), elements), end + size
         return out
 
     @cached_property
-    def target(self) -> Target:
+    def target(self) -> GraphTarget:
         """The posterior of the free coordinates, Jacobian included."""
         return self.target_over(self.variables, self.logp, {})
 
     @cached_property
-    def natural_target(self) -> Target:
+    def natural_target(self) -> GraphTarget:
         """The natural-scale density, Jacobian left out, still read through free coordinates."""
         (node,) = self.unconstrained([self.logp], self.variables)
-        return Target(self.variables, node, self.target.watch, self.target.start)
+        return GraphTarget(self.variables, node, self.target.promised, self.target.start)
 
     @cached_property
     def start(self) -> dict[Variable, Array]:
         """Free coordinates of a point with positive density: PyMC's initial point if it has."""
-        guess = self._forward(*(x.reshape(1, -1) for x in self._initial))
         rows = self.unconstrained([term.rows.node for term in self.terms], self.variables)
         terms = {t.name: (node, t.rows.size) for t, node in zip(self.terms, rows, strict=True)}
         data = {rv.name for rv in self.observed}
-        return feasible_start(self.variables, np.hstack(guess)[0], terms, data)
+        infinite = [v.name for v in self.graphs.data if np.isinf(self.data.get(v, 0)).any()]
+        return feasible_start(self.variables, self.initial_point, terms, data, infinite)
+
+    @property
+    def initial_point(self) -> Array:
+        """PyMC's, in free coordinates."""
+        point = self.free([x.reshape(1, -1) for x in self._initial])[0]
+        return np.where(np.isfinite(point), point, 0.0)
 
     def program(self, outputs: Sequence[tuple[Node, int]]) -> Program:
         """A function of the variables' natural values, one array for each."""
@@ -211,11 +268,13 @@ class Density:
 
     @cached_property
     def _backward(self) -> Program:
-        return Program(self.target.inputs, [self.target.watch[v.name] for v in self.variables])
+        nodes = self.unconstrained([v.node for v in self.variables], self.variables)
+        outputs = [(node, v.size) for node, v in zip(nodes, self.variables, strict=True)]
+        return Program([v.free for v in self.variables], outputs)
 
     def natural(self, points: Array) -> list[Array]:
         """Each variable's values at a batch of free coordinates."""
-        return self._backward(*self.target.split(points))
+        return self._backward(*split(points, [v.free.size for v in self.variables]))
 
     def free(self, values: Sequence[Array]) -> Array:
         """The inverse of `natural`."""
@@ -224,8 +283,8 @@ class Density:
     def is_indicator(self, name: str) -> bool:
         """Whether a Deterministic is the truth of some comparison, as a boolean or as 0 and 1."""
         node = self.quantities[name].node
-        coded = node.is_map("switch") and all(x.equals(0) or x.equals(1) for x in node.args[1:])
-        return self.dtypes[name] == "bool" or node.is_map(*TESTS) or coded
+        coded = node.op is fn.switch and all(x.equals(0) or x.equals(1) for x in node.args[1:])
+        return self.dtypes[name] == "bool" or node.op in fn.COMPARISONS or coded
 
     def require_continuous(self, method: str) -> None:
         if self.discrete:
@@ -237,12 +296,18 @@ class Density:
 
 
 def _check_data(graphs: Graphs, data: dict[Any, Array]) -> None:
+    """Infinity may be a bound, as for a row that is not censored, but it is no observation."""
+    observations = set(ancestors(graphs.observed.values()))
     for variable, value in data.items():
-        if variable in graphs.inputs_of_density and not np.isfinite(value).all():
-            what = "NaN" if np.isnan(value).any() else "infinity"
+        if variable in graphs.inputs_of_density and np.isnan(value).any():
             raise DataError(
-                f"The data {variable.name} hold {what}. Remove those rows, or pass missing "
+                f"The data {variable.name} hold NaN. Remove those rows, or pass missing "
                 "observations as NaN in an array given directly to observed=."
+            )
+        if variable in observations and np.isinf(value).any():
+            raise DataError(
+                f"The data {variable.name} hold infinity, which cannot be observed. Give a "
+                "censored observation the value of its bound, with pm.Censored."
             )
     for rv, observed in graphs.observed.items():
         op = getattr(observed.owner and observed.owner.op, "scalar_op", None)
@@ -280,7 +345,8 @@ def density_of(model: pm.Model) -> Density:
         graphs = density.graphs
     else:
         whole = full_data(model)
-        graphs = Graphs(whole)
+        with backend.in_pytensor():
+            graphs = Graphs(whole)
         if whole is not model:  # the copy has data of its own, which set_data would not reach
             return Density(graphs)
     density = Density(graphs)

@@ -4,14 +4,19 @@ import numpy as np
 from pytensor.tensor.random.op import RandomVariable
 
 from pplkit.density.model import Density
-from pplkit.density.node import Array, const
-from pplkit.density.program import Program
 from pplkit.density.simulate import parameters, simulate
 from pplkit.density.variable import Variable
 from pplkit.errors import NotApplicableError
+from pplkit.graph.evaluators.program import Program
+from pplkit.graph.node import const
+from pplkit.numerics.arrays import Array
 
 # How many starts come from a distribution that must be simulated one draw at a time.
 _FEW = 64
+# How far from the model's own start each coordinate is spread, where its prior cannot be drawn.
+_SPREAD = 2
+# A fall in log density that no tail of a prior shows, but only a cut-off.
+_PLUNGE = 1e4
 _IMPROPER = ("Flat", "HalfFlat", "ICAR")
 # Priors with every moment, whatever their parameters.
 _LIGHT = (
@@ -43,7 +48,7 @@ def may_be_heavy(variable: Variable) -> bool:
 def prior_points(density: Density, count: int, rng: np.random.Generator) -> Array:
     """Starts: free coordinates drawn from the prior, or spread about the model's own start."""
     target = density.target
-    spread = target.start + rng.uniform(-2, 2, (count, target.dim))
+    spread = target.start + rng.uniform(-_SPREAD, _SPREAD, (count, target.dim))
     for v in density.discrete:
         spread[:, target.slices[v]] = density.start[v]
     values = density.natural(spread)
@@ -97,4 +102,4 @@ def is_cut_off(density: Density, variable: Variable, points: Array) -> bool:
     if not node.sources <= {variable.free}:
         return False
     near, far = Program([variable.free], [(node, 1)])(points)[0][:, 0]
-    return bool(far < near - 1e4 and np.isfinite(near))
+    return bool(far < near - _PLUNGE and np.isfinite(near))

@@ -6,16 +6,18 @@ from typing import Any
 import numpy as np
 import pymc as pm
 from pymc.distributions.shape_utils import change_dist_size
+from pytensor.compile.mode import Mode
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RandomVariable
 
 from pplkit.clock import check_time
-from pplkit.density.foreign import PYTHON_MODE, Tensor
 from pplkit.density.model import Density
-from pplkit.density.node import Array
 from pplkit.density.variable import family_of
 from pplkit.errors import NotApplicableError
+from pplkit.graph import backend
+from pplkit.graph.lowering.tensor import Tensor
+from pplkit.numerics.arrays import Array
 
 
 def whole(rv: Any) -> Any:
@@ -79,13 +81,14 @@ def _one_by_one(
     ]
     inputs = [parent.type() for parent in parents]
     graph = graph_replace(rv, dict(zip(parents, inputs, strict=True))) if parents else rv
-    function = pm.compile(
-        inputs,
-        graph,
-        random_seed=int(rng.integers(2**63)),
-        mode=PYTHON_MODE,
-        on_unused_input="ignore",
-    )
+    with backend.in_pytensor():
+        function = pm.compile(
+            inputs,
+            graph,
+            random_seed=int(rng.integers(2**63)),
+            mode=Mode("py", "minimum_compile"),
+            on_unused_input="ignore",
+        )
     draws = []
     for row in range(len(values[0])):
         check_time()

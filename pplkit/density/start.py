@@ -4,14 +4,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pplkit.density.algebra import apply
-from pplkit.density.linear import total
-from pplkit.density.node import Array, Node
-from pplkit.density.program import Program
 from pplkit.density.variable import Variable
 from pplkit.errors import DataError
+from pplkit.graph.evaluators.program import Program
+from pplkit.graph.node import Node
+from pplkit.graph.ops import elementwise as fn
+from pplkit.graph.ops.linear import total
+from pplkit.numerics.arrays import Array, affordable, split
 
-_ROUNDS, _TRIALS = 60, 256
+# Rounds of trials, the work to spend on each, and the fewest and most trials in one.
+_ROUNDS, _ROUND_WORK, _TRIALS = 60, 2e7, (8, 256)
+# Steps range from the shortest to the longest for a log or logit, or for a plain coordinate.
+_SHORTEST, _LONGEST_TRANSFORMED, _LONGEST = 0.1, 30, 1e9
+# How many coordinates a sparse step moves, on average.
+_FEW = 1.5
 
 
 def feasible_start(
@@ -19,29 +25,34 @@ def feasible_start(
     guess: Array,
     terms: dict[str, tuple[Node, int]],
     observed: set[str],
+    infinite: Sequence[str],
 ) -> dict[Variable, Array]:
-    """Move `guess` at random, over many scales, until no element of any term is impossible."""
+    """Move `guess` at random, over many scales, until no element of any term is impossible.
+
+    `observed` names the terms that are data, and `infinite` the data that hold infinity.
+    """
     sizes = [v.free.size for v in variables]
-    cuts = np.cumsum(sizes)[:-1]
     whole = np.repeat([v.discrete for v in variables], sizes)
-    counts = [total(apply("isnan", n) + apply("isinf", n), size) for n, size in terms.values()]
+    counts = [total(fn.isnan(n) + fn.isinf(n), size) for n, size in terms.values()]
     program = Program([v.free for v in variables], [(count, 1) for count in counts])
 
     def faults(points: Array) -> Array:
-        return np.hstack(program(*np.split(points, cuts, axis=1)))
+        return np.hstack(program(*split(points, sizes)))
 
-    best = np.where(np.isfinite(guess), guess, 0.0)
+    best = guess
     found = faults(best[None])[0]
     rng = np.random.default_rng(0)
-    trials = int(np.clip(2e7 / max(program.work, 1), 8, _TRIALS))
+    trials = affordable(_ROUND_WORK, program.work, *_TRIALS)
     for _ in range(_ROUNDS):
         if not found.any():
-            return dict(zip(variables, np.split(best, cuts), strict=True))
+            return dict(zip(variables, split(best, sizes), strict=True))
         steps = rng.standard_normal((trials, best.size))
         steps[::3] = steps[::3, :1]  # all coordinates the same way
-        steps[1::3] *= rng.random(steps[1::3].shape) < 1.5 / best.size  # a few at a time
-        reach = np.repeat([30 if v.transform else 1e9 for v in variables], sizes)
-        points = best + steps * 0.1 * (10 * reach) ** rng.random((trials, 1)) ** 2
+        steps[1::3] *= rng.random(steps[1::3].shape) < _FEW / best.size
+        reach = np.repeat(
+            [_LONGEST_TRANSFORMED if v.transform else _LONGEST for v in variables], sizes
+        )
+        points = best + steps * _SHORTEST * (reach / _SHORTEST) ** rng.random((trials, 1)) ** 2
         points = np.where(whole, np.round(points), points)
         results = faults(points)
         winner = np.lexsort((np.abs(points - best).sum(1), results.sum(1)))[0]
@@ -49,13 +60,14 @@ def feasible_start(
             best, found = points[winner], results[winner]
     failing = [name for name, count in zip(terms, found, strict=True) if count]
     data = [name for name in failing if name in observed]
+    hint = f" The data {', '.join(infinite)} hold infinity." * bool(infinite)
     if data:
         raise DataError(
             f"No parameter value was found that can produce the data of {', '.join(data)}: the "
             "likelihood is zero or NaN everywhere tried. Check that the data lie in the "
-            "distribution's support and that the predictors are finite, or set an initval."
+            f"distribution's support and that the predictors are finite, or set an initval.{hint}"
         )
     raise DataError(
         f"The density of {', '.join(failing)} is zero or NaN at every point tried. Check its "
-        "parameters, or set an initval where it is positive."
+        f"parameters, or set an initval where it is positive.{hint}"
     )

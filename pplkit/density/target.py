@@ -1,118 +1,76 @@
-"""A log density on unconstrained coordinates, with its derivatives, for batches of points."""
+"""A target that is a graph, with exact first and second derivatives."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from pplkit.density.algebra import concat, gather
-from pplkit.density.backends import Batched
-from pplkit.density.derivatives import gradient
-from pplkit.density.node import Array, Node, const, symbol
-from pplkit.density.program import Program
-from pplkit.density.rewrite import substitute
+from pplkit.density.interface import Expression, Target
 from pplkit.density.variable import Variable
-
-# The most coordinates for which a dense Hessian is formed: 200 MB, and seconds to factorise.
-MAX_DENSE = 5000
-# Checks follow this many evenly spaced elements of a longer Deterministic.
-MAX_WATCHED = 256
-
-
-def watched(size: int) -> Array:
-    """The elements of a Deterministic that the checks follow."""
-    return np.unique(np.linspace(0, size - 1, min(size, MAX_WATCHED)).astype(np.intp))
+from pplkit.graph.derivatives import gradient
+from pplkit.graph.evaluators.program import Program
+from pplkit.graph.node import Node, const, symbol
+from pplkit.graph.ops.moves import concat, parts_of
+from pplkit.graph.rewrite import substitute
+from pplkit.numerics.arrays import Array
 
 
-class Target:
+class GraphTarget(Target):
     """`node` as a function of the variables' `free` coordinates, joined end to end.
 
-    `watch` holds, by name, the quantities whose means and sds are promised, and their lengths.
+    `promised` holds, by name, the quantities whose means and sds are promised, and their lengths.
     """
 
     def __init__(
         self,
         variables: Sequence[Variable],
         node: Node,
-        watch: Mapping[str, tuple[Node, int]],
+        promised: Mapping[str, tuple[Node, int]],
         start: Array,
     ) -> None:
-        self.variables, self.node, self.watch = list(variables), node, dict(watch)
-        self.start = start
+        self.node, self.promised = node, dict(promised)
         self.inputs = [v.free for v in variables]
-        sizes = [x.size for x in self.inputs]
-        ends = np.cumsum(sizes, dtype=int)
-        self.dim = sum(sizes)
-        self.slices = {
-            v: slice(end - size, end) for v, size, end in zip(variables, sizes, ends, strict=True)
-        }
-        self.owner = np.repeat(np.arange(len(sizes)), sizes)
-        self.transformed = self.mask([v for v in variables if v.transform])
-        self.discrete = self.mask([v for v in variables if v.discrete])
-        self.memo: dict[str, Any] = {}  # what later layers have worked out about this target
+        self._sizes = [x.size for x in self.inputs]
+        super().__init__(variables, self._sizes, start)
 
-    def split(self, points: Array) -> list[Array]:
-        return [points[:, part] for part in self.slices.values()]
-
-    def mask(self, variables: Sequence[Variable]) -> Array:
-        """Which coordinates belong to these variables."""
-        return np.array([v in variables for v in self.variables], bool)[self.owner]
-
-    def names(self, coordinates: Any) -> list[str]:
-        """The variables that own some coordinates."""
-        return [self.variables[i].name for i in np.unique(self.owner[coordinates])]
-
-    def holding(self, held: Sequence[Variable], point: Array) -> "Target":
-        """This density over the other variables, with `held` at their values in `point`."""
-        values = {v.free: point[self.slices[v]] for v in held}
-        rest = [v for v in self.variables if v not in held]
-        node, *nodes = substitute([self.node, *(n for n, _ in self.watch.values())], values)
-        watch = {k: (n, size) for (k, (_, size)), n in zip(self.watch.items(), nodes, strict=True)}
-        start = np.concatenate([np.empty(0), *(point[self.slices[v]] for v in rest)])
-        return Target(rest, node, watch, start)
+    @property
+    def graph(self) -> Expression:
+        return Expression(self.inputs, self.node, self.promised)
 
     @cached_property
     def _logp(self) -> Program:
-        return Batched(self.inputs, [(self.node, 1)])
+        return Program(self.inputs, [(self.node, 1)])
 
     @property
     def work(self) -> float:
-        """Roughly the elementwise operations in one evaluation."""
         return self._logp.work
 
-    def _by_continuous(self, outputs: list[tuple[Node, Node]]) -> list[Node]:
+    def _by_continuous(self, outputs: list[tuple[Node, Node]]) -> list[tuple[Node, int]]:
         """Derivatives by each input, taken as zero for the discrete ones."""
         inputs = [v.free for v in self.variables if not v.discrete]
         found = dict(zip(inputs, gradient(outputs, inputs), strict=True))
-        return [found.get(x, const(0)) for x in self.inputs]
+        return [(found.get(x, const(0)), x.size) for x in self.inputs]
 
     @cached_property
-    def _slopes(self) -> list[Node]:
+    def _slopes(self) -> list[tuple[Node, int]]:
         return self._by_continuous([(self.node, const(1))])
 
     @cached_property
-    def gradient_node(self) -> Node:
-        return concat([(g, x.size) for g, x in zip(self._slopes, self.inputs, strict=True)])
-
-    @cached_property
     def gradient_program(self) -> Program:
-        return Batched(self.inputs, [(self.node, 1), (self.gradient_node, self.dim)])
+        return Program(self.inputs, [(self.node, 1), (concat(self._slopes), self.dim)])
 
     @cached_property
     def _curvature(self) -> Program:
         direction = symbol("direction", self.dim)
-        parts = [gather(direction, np.arange(self.dim)[part]) for part in self.slices.values()]
-        second = self._by_continuous(list(zip(self._slopes, parts, strict=True)))
-        sized = [(h, x.size) for h, x in zip(second, self.inputs, strict=True)]
-        return Batched([*self.inputs, direction], sized)
+        pairs = zip(self._slopes, parts_of(direction, self._sizes), strict=True)
+        second = self._by_continuous([(slope, part) for (slope, _), part in pairs])
+        return Program([*self.inputs, direction], second)
 
     @cached_property
-    def _watch(self) -> Program:
-        return Program(self.inputs, list(self.watch.values()))
+    def _promised(self) -> Program:
+        return Program(self.inputs, list(self.promised.values()))
 
     def logp(self, points: Array) -> Array:
-        """Minus infinity wherever the density is zero or cannot be computed."""
         values = self._logp(*self.split(points), rows=len(points))[0][:, 0]
         return np.where(np.isfinite(values), values, -np.inf)
 
@@ -123,26 +81,12 @@ class Target:
         return np.where(valid, values[:, 0], -np.inf), slopes
 
     def curvature(self, points: Array, directions: Array) -> Array:
-        """Minus the Hessian at each point, times each direction."""
         return -np.hstack(self._curvature(*self.split(points), directions))
 
-    def precision(self, point: Array) -> Array:
-        """Minus the exact Hessian."""
-        matrix = self.curvature(point[None], np.eye(self.dim))
-        return (matrix + matrix.T) / 2
+    def promised_values(self, points: Array) -> Array:
+        return np.hstack(self._promised(*self.split(points), rows=len(points)))
 
-    def diagonal_precision(self, point: Array) -> Array:
-        """Its diagonal in linear time: exact for short variables, by random signs for long ones."""
-        out = np.empty(self.dim)
-        for part in self.slices.values():
-            size = part.stop - part.start
-            signs = np.random.default_rng(0).choice([-1.0, 1.0], (16, size))
-            probes = np.eye(size) if size <= 32 else signs / 4
-            directions = np.zeros((len(probes), self.dim))
-            directions[:, part] = probes
-            out[part] = (self.curvature(point[None], directions)[:, part] * probes).sum(0)
-        return out
-
-    def values(self, points: Array) -> Array:
-        """The watched quantities, joined end to end."""
-        return np.hstack(self._watch(*self.split(points), rows=len(points)))
+    def expression(self, x: Node) -> tuple[Node, Node]:
+        parts = dict(zip(self.inputs, parts_of(x, self._sizes), strict=True))
+        value, slopes = substitute([self.node, concat(self._slopes)], parts)
+        return value, slopes

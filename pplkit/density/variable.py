@@ -5,50 +5,16 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import special
 
-from pplkit.density.foreign import Tensor
-from pplkit.density.node import Array, Node
-from pplkit.density.program import Program
+from pplkit.graph.evaluators.program import Program
+from pplkit.graph.lowering.tensor import Shape, Tensor
+from pplkit.graph.node import Node
+from pplkit.numerics.bijection import Bijection
 
-
-@dataclass(frozen=True)
-class Bijection:
-    """The elementwise map from the real line onto (lower, upper) that PyMC uses."""
-
-    lower: Array
-    upper: Array
-
-    def _choose(self, both: Any, above: Any, below: Any, neither: Any) -> Array:
-        low, high = np.isfinite(self.lower), np.isfinite(self.upper)
-        return np.where(low, np.where(high, both, above), np.where(high, below, neither))
-
-    def backward(self, u: Any) -> Array:
-        with np.errstate(all="ignore"):
-            between = self.lower + (self.upper - self.lower) * special.expit(u)
-            return self._choose(between, self.lower + np.exp(u), self.upper - np.exp(u), u)
-
-    def forward(self, x: Any) -> Array:
-        """Values outside the support go to the infinity on their side."""
-        with np.errstate(all="ignore"):
-            above = np.log(np.maximum(x - self.lower, 0))
-            below = np.log(np.maximum(self.upper - x, 0))
-            return self._choose(above - below, above, below, x)
-
-    def log_slope(self, u: Any) -> Array:
-        with np.errstate(all="ignore"):
-            width = np.log(self.upper - self.lower)
-            return self._choose(width - np.logaddexp(0, u) - np.logaddexp(0, -u), u, u, 0.0)
-
-    @property
-    def increasing(self) -> Array:
-        return np.isfinite(self.lower) | ~np.isfinite(self.upper)
-
-    def __getitem__(self, index: Any) -> "Bijection":
-        return Bijection(self.lower[index], self.upper[index])
-
-    def reshape(self, shape: tuple[int, ...]) -> "Bijection":
-        return Bijection(self.lower.reshape(shape), self.upper.reshape(shape))
+# A coordinate so far out that its exp is 0 or infinite, which puts the variable at its bound.
+_FAR = 800.0
+# A transform that is the usual one gives the same values but for rounding.
+_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +27,8 @@ class Variable:
 
     name: str
     rv: Any
-    shape: tuple[int, ...]
+    shape: Shape
+    free_shape: Shape
     node: Node
     free: Node
     forward: Node
@@ -89,10 +56,10 @@ class Variable:
         if self.transform is None:
             return Bijection(np.full(self.size, -np.inf), np.full(self.size, np.inf))
         trial = np.random.default_rng(0).normal(size=(3, self.size))
-        far = np.full((2, self.size), 800.0) * [[-1], [1]]
+        far = np.full((2, self.size), _FAR) * [[-1], [1]]
         (values,) = Program([self.free], [(self.backward, self.size)])(np.vstack([far, trial]))
         found = Bijection(values[:2].min(0), values[:2].max(0))
-        return found if np.allclose(found.backward(trial), values[2:], rtol=1e-12) else None
+        return found if np.allclose(found.backward(trial), values[2:], rtol=_ROUNDING) else None
 
 
 def family_of(rv: Any) -> str:

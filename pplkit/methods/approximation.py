@@ -4,37 +4,42 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pplkit.checks.accuracy import Errors, Moments, independent_noise, noise_check
-from pplkit.checks.importance import (
-    MAX_DIM,
-    Component,
-    Weighted,
-    extended,
-    importance_sample,
-    normal_points,
-)
-from pplkit.checks.modes import modes_check, modes_of
-from pplkit.checks.poles import without_poles
-from pplkit.checks.survey import components, finite_moments, rounding_checks
-from pplkit.checks.tails import existence_check
-from pplkit.density.node import Array
-from pplkit.density.peak import stretch
-from pplkit.methods.posterior import Draws, Posterior, Stratified
+from pplkit.checks.accuracy import Errors, Moments, independent_noise, noise_check, not_measured
+from pplkit.checks.modes import modes_check
+from pplkit.checks.verdict import Check
+from pplkit.checks.weights import weight_checks
+from pplkit.geometry.bulk import laplace_mixture
+from pplkit.geometry.modes import modes_of
+from pplkit.geometry.poles import without_poles
+from pplkit.geometry.tails import count_moments
 from pplkit.methods.run import Run
-from pplkit.results.checks import TOLERANCE, Check
+from pplkit.methods.weighing import MAX_WEIGHED, draws_are_cheap, importance_sample
+from pplkit.numerics.arrays import Array, affordable, weighted_moments
+from pplkit.numerics.laws import Law, mapped_normal
+from pplkit.numerics.normal import Normal, even_points
+from pplkit.numerics.proposal import Proposal, Weighted
+from pplkit.numerics.stratified import Stratified
+from pplkit.results.draws import Draws
 from pplkit.results.fit import Evidence
-from pplkit.results.laws import Law, mapped_normal, weighted_moments
+from pplkit.results.posterior import Posterior
 from pplkit.structure.reduced import reduced_of
 
-# The ESS aimed at first, and when the verdict is still in doubt after that.
-_ESS_STEPS = (500, 1500, 6000, 40_000)
-# Where draws are cheap, at least this many are taken, so that the errors reported are precise.
-_PLENTY = 8192
+# The ESS aimed at first. Where draws are cheap, at least `_PLENTY` are taken.
+_FIRST_ESS, _PLENTY = 500, 8192
+# With a lower ESS than this, not even the size of the error can be told.
+_HOPELESS = 30
+# The approximation joins the proposal unless its mean is within this many sds of a mode.
+_AT_A_MODE = 0.2
+# Draws from the approximation that show which modes it reaches.
+_VISITORS = 1000
+# The numbers that may stand behind marginals with no formula, and the fewest and most draws.
+_ROOM, _DRAWS = 4e6, (2**11, 2**15)
+_ELSEWHERE = "use pk.fit, or compare with pk.gibbs or pk.nuts"
 
 
 def sample_size(run: Run) -> int:
     """How many draws stand behind marginals that have no formula."""
-    return 2 ** int(np.clip(np.log2(4e6 / run.density.target.dim), 11, 15))
+    return 2 ** int(np.log2(affordable(_ROOM, run.density.target.dim, *_DRAWS)))
 
 
 def coordinate_labels(run: Run) -> list[str]:
@@ -50,17 +55,16 @@ def coordinate_labels(run: Run) -> list[str]:
 
 
 def normal_posterior(
-    run: Run, mean: Array, root: Array, response: Callable[[], Array | None] = lambda: None
+    run: Run, normal: Normal, response: Callable[[], Array | None] = lambda: None
 ) -> Posterior:
-    """The normal with covariance root root' on the unconstrained scale, on the natural one."""
-    density, count, seed = run.density, run.count(), run.seed()
-    sd = root if root.ndim == 1 else np.linalg.norm(root, axis=1)
+    """A normal on the unconstrained scale, carried to the natural one."""
+    density, seed, mean = run.density, run.seed(), normal.mean
     by_name = {v.name: v for v in density.variables}
 
     def draws(z: Array) -> Draws:
-        return Draws.of(density, density.natural(mean + stretch(root, z)))
+        return Draws.of(density, density.natural(normal.at(z)))
 
-    def law(name: str, sd: Array = sd) -> Law | None:
+    def law(name: str, sd: Array = normal.sd) -> Law | None:
         variable = by_name.get(name)
         if variable is None or variable.bijection is None:
             return None
@@ -73,17 +77,18 @@ def normal_posterior(
         return found.moments()[1] if found else None
 
     return run.posterior(
-        make_draws=lambda: draws(np.random.default_rng(seed).standard_normal((count, mean.size))),
+        None,
+        lambda count: draws(np.random.default_rng(seed).standard_normal((count, mean.size))),
         make_sample=lambda: draws(
-            normal_points(sample_size(run), mean.size, np.random.default_rng(seed))
+            even_points(sample_size(run), mean.size, np.random.default_rng(seed))
         ),
         make_law=law,
         linear_response=corrected,
     )
 
 
-def watched_moments(posterior: Posterior) -> Moments:
-    """The means and sds that a fit reports for the watched columns."""
+def reported_moments(posterior: Posterior) -> Moments:
+    """The means and sds that a fit reports for the promised columns."""
     found = []
     for name, (_, elements) in posterior.density.columns.items():
         if law := posterior.make_law(name):
@@ -97,16 +102,16 @@ def watched_moments(posterior: Posterior) -> Moments:
     return Moments(*np.hstack(found))
 
 
-def draws_check(run: Run, draws: Draws, names: list[str], moments: Array) -> Check:
+def draws_check(run: Run, draws: Draws, names: list[str], moment_counts: Array) -> Check:
     """Whether independent draws are enough for the means and sds of these quantities."""
-    columns = run.columns(moments, names)
+    columns = run.columns(moment_counts, names)
     values = np.hstack([draws.get(name, run.density.columns[name][1]) for name in names])
     weights = np.full(len(draws), 1 / len(draws)) if draws.weights is None else draws.weights
     return noise_check(independent_noise(values, weights, columns), columns, "take more draws")
 
 
-def measured(
-    run: Run, posterior: Posterior, own: Component, remedy: Callable[[Errors], str]
+def error_checks(
+    run: Run, posterior: Posterior, own: Normal, remedy: Callable[[Errors], str]
 ) -> tuple[list[Check], Weighted | None]:
     """An approximation's checks, by importance sampling from it and from every mode found.
 
@@ -114,48 +119,44 @@ def measured(
     if it can be relied on.
     """
     density, reduced = run.density, reduced_of(run.density)
-    target, other = reduced.target, "use pk.fit, or compare with pk.gibbs or pk.nuts"
+    target = reduced.target
 
-    def unmeasured(why: str) -> list[Check]:
-        return [Check("mean error", None, np.nan, TOLERANCE, f"{why} to measure the error", other)]
+    def unmeasured(why: str) -> Check:
+        return not_measured(f"{why} to measure the error", _ELSEWHERE)
 
-    if target.dim > MAX_DIM:
-        return [*unmeasured(f"{target.dim:,} coordinates are too many"), existence_check()], None
+    if target.dim > MAX_WEIGHED:
+        return [unmeasured(f"{target.dim:,} coordinates are too many")], None
     if not reduced.is_marginal:
-        return [*unmeasured("the discrete variables are too entangled"), existence_check()], None
-    modes, own = modes_of(density, target), own.marginal(reduced.kept)
-    start = components(target, modes)
-    if not any(np.abs((c.mean - own.mean) / c.sd).max(initial=0) < 0.2 for c in start):
-        start.append(own)
-    sample, fitted = importance_sample(target, start, run.rng), watched_moments(posterior)
-    columns = run.columns(without_poles(density, finite_moments(density), posterior.sample.free))
-    width = columns.moments.size
-    for ess in _ESS_STEPS if sample.ess else ():
-        sample = extended(target, sample, ess, run.rng, width)
-        values = density.watched_values(reduced.complete(sample.points, Stratified(run.rng)))
+        return [unmeasured("the discrete variables are too entangled")], None
+    modes, own = modes_of(target, density), own.marginal(reduced.kept)
+    normals, shares = laplace_mixture(target, modes)
+    if not any((np.abs(n.mean - own.mean) < _AT_A_MODE * n.sd).all() for n in normals):
+        normals, shares = [*normals, own], [*shares, 1.0]
+    fitted = reported_moments(posterior)
+    columns = run.columns(without_poles(density, count_moments(density), posterior.sample.free))
+    width = columns.moment_counts.size
+
+    def judge(sample: Weighted) -> list[Check]:
+        if not sample.ess or (sample.ess < _HOPELESS and (columns.moment_counts == 2).all()):
+            return [unmeasured("the posterior is too far from normal")]
+        values = density.promised_values(reduced.complete(sample.points, Stratified(run.rng)))
         errors = Errors.of(fitted, Moments.weighted(values, sample.weights), columns)
-        if not errors.undecided and (
-            len(values) >= _PLENTY or ess >= 6000 or target.work + 30 * width > 1e4
-        ):
-            break
-    weights = sample.checks(other, None) + rounding_checks(reduced, sample)
-    reliable = all(check.passed for check in weights)
-    hopeless = not sample.ess or (sample.ess < 30 and (columns.moments == 2).all())
-    accuracy = (
-        unmeasured("the posterior is too far from normal")
-        if hopeless
-        else errors.checks(remedy(errors))
+        return errors.checks(remedy(errors))
+
+    least = _PLENTY * draws_are_cheap(target, width)
+    sample, accuracy = importance_sample(
+        target, Proposal(normals, shares), run.rng, judge, _FIRST_ESS, least, width
     )
-    inside = own.mean + stretch(own.root, run.rng.standard_normal((1000, target.dim)))
+    weights = weight_checks(sample, reduced, _ELSEWHERE, failure=None)
+    inside = own.at(run.rng.standard_normal((_VISITORS, target.dim)))
     elsewhere = modes_check(target, modes, inside, "use pk.fit, which weighs every mode")
     checks = [elsewhere, *accuracy] if elsewhere.passed is False else [*accuracy, elsewhere]
-    return [*checks, *weights, existence_check()], sample if reliable else None
+    return [*checks, *weights], sample if all(check.passed for check in weights) else None
 
 
-def measured_evidence(value: float, method: str, sample: Weighted | None) -> Evidence:
+def approximate_evidence(value: float, method: str, sample: Weighted | None) -> Evidence:
     """An approximate log evidence, with its distance from the importance estimate as its error."""
     if sample is None:
         return Evidence(value, np.inf, method)
-    return Evidence(
-        value, float(np.hypot(value - sample.evidence.value, sample.evidence.error)), method
-    )
+    weighed, error = sample.log_mass
+    return Evidence(value, float(np.hypot(value - weighed, error)), method)

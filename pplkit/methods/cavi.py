@@ -8,22 +8,27 @@ import numpy as np
 import pymc as pm
 from scipy import stats
 
-from pplkit.checks.importance import Component
-from pplkit.checks.survey import finite_moments
+from pplkit.cache import cached
+from pplkit.checks.verdict import Check
 from pplkit.clock import check_time
-from pplkit.density.algebra import apply, concat, gather
-from pplkit.density.backends import kernel_is_loaded, pointwise
-from pplkit.density.linear import fold
-from pplkit.density.node import Array, Node
-from pplkit.density.prior import prior_points
-from pplkit.density.program import Program
+from pplkit.density.model import Density
 from pplkit.errors import NotApplicableError
-from pplkit.methods.approximation import measured, measured_evidence, sample_size
-from pplkit.methods.posterior import Draws, Posterior, Stratified
+from pplkit.geometry.starts import scattered_starts
+from pplkit.geometry.tails import count_moments
+from pplkit.graph.evaluators.program import Program
+from pplkit.graph.node import Node
+from pplkit.graph.ops import elementwise as fn
+from pplkit.graph.ops.linear import fold
+from pplkit.graph.ops.moves import concat, gather
+from pplkit.methods.approximation import approximate_evidence, error_checks, sample_size
 from pplkit.methods.run import Names, Run, Seed, named_method
-from pplkit.results.checks import Check
+from pplkit.numerics.arrays import TINY, Array, affordable, split
+from pplkit.numerics.laws import Law, Named, Tabulated
+from pplkit.numerics.normal import Normal
+from pplkit.numerics.stratified import Stratified
+from pplkit.results.draws import Draws
 from pplkit.results.fit import Fit
-from pplkit.results.laws import Law, Named, Tabulated
+from pplkit.results.posterior import Posterior
 from pplkit.structure.analysis import structure_of
 from pplkit.structure.families import WithMarginals
 from pplkit.structure.meanfield import (
@@ -36,7 +41,14 @@ from pplkit.structure.meanfield import (
 
 # The greatest relative change of a parameter in one pass: at which to stop, and to accept.
 _TOLERANCE, _GOOD_ENOUGH = 1e-11, 1e-6
-_MAX_PASSES, _MAX_WORK = 20_000, 1e10
+# The work to spend on passes, the limits on the most of them, and how many a fit usually takes.
+_MAX_WORK, _MOST_PASSES, _USUAL_PASSES = 1e10, (200, 20_000), 200
+# A mean's change is measured against its sd and this share of its size, which bounds its rounding.
+_OF_SIZE = 1e-3
+# The draws that give the normal from which the error is measured.
+_SUMMARISED = 2048
+# Passes between looks at the clock.
+_SPELL = 16
 # Models with labels have local optima, so they get this many starts of this many passes.
 _STARTS, _TRIAL_PASSES = 8, 30
 
@@ -75,27 +87,28 @@ def cavi(
     ----------
     Blei, Kucukelbir and McAuliffe (2017). Variational inference: a review for statisticians.
     """
-    return named_method(
-        "cavi", progressbar, lambda: run_cavi(Run(model, random_seed, draws, var_names))
-    )
+    return named_method("cavi", progressbar, run_cavi, Run.of(model, random_seed, draws, var_names))
+
+
+def describe(density: Density) -> str:
+    meanfield_of(structure_of(density))
+    return "Every conditional is conjugate."
 
 
 def run_cavi(run: Run) -> Fit:
     density = run.density
     field = meanfield_of(structure_of(density))
     run.clock.lap("compile")
-    finite_moments(density)
+    count_moments(density)
     run.clock.lap("check")
-    step, most = _stepper(field)
+    program = _one_pass(field)
+    step, most = (
+        program.pointwise(_USUAL_PASSES),
+        affordable(_MAX_WORK, program.work, *_MOST_PASSES),
+    )
     points = density.target.start[None]
     if density.discrete:
-        drawn = prior_points(density, _STARTS, run.rng)
-        points = np.vstack(
-            [
-                points,
-                np.where(density.target.transformed, np.clip(drawn, points - 4, points + 4), drawn),
-            ]
-        )
+        points = np.vstack([points, scattered_starts(density, _STARTS, run.rng)])
     values = dict(zip(density.by_node, density.natural(points), strict=True))
     starts = [
         np.concatenate([part for x, b in field.beliefs.items() for part in b.near(values[x][i])])
@@ -116,44 +129,42 @@ def run_cavi(run: Run) -> Fit:
             f"{', '.join(v.name for v in density.variables)} "
             "is improper, or gives weight to impossible values. Use pk.gibbs."
         )
-    posterior = _posterior(
-        run, field, np.split(state[None], np.cumsum([x.size for x in field.state])[:-1], axis=1)
-    )
-    free = density.free([values[:2048] for values in posterior.sample.free])
+    posterior = _posterior(run, field, split(state[None], [x.size for x in field.state]))
+    free = density.free([values[:_SUMMARISED] for values in posterior.sample.free])
     free = free[np.isfinite(free).all(axis=1)]
-    own = Component(free.mean(axis=0), free.std(axis=0), 1.0)
-    checks, sample = measured(run, posterior, own, lambda _: "use pk.gibbs or pk.fit")
+    own = Normal(free.mean(axis=0), free.std(axis=0))
+    checks, sample = error_checks(run, posterior, own, lambda _: "use pk.gibbs or pk.fit")
     message = f"after {len(elbo):,} passes the parameters change by {change:.1g} in a pass"
     checks.append(
         Check("convergence", change < _GOOD_ENOUGH, change, _GOOD_ENOUGH, message, "use pk.gibbs")
     )
-    evidence = measured_evidence(elbo[-1], "the ELBO, a lower bound", sample)
+    evidence = approximate_evidence(elbo[-1], "the ELBO, a lower bound", sample)
     return run.finish("cavi", posterior, checks, evidence, elbo=np.array(elbo))
 
 
-def _stepper(field: MeanField) -> tuple[Callable[[Array], Array], int]:
-    """A function from a state to the next, its ELBO and how far it moved; and the most passes."""
+@cached
+def _one_pass(field: MeanField) -> Program:
+    """A function from a state to the next, its ELBO and how far it moved."""
     new = dict(zip(field.state, field.step, strict=True))
     changes: list[tuple[Node, int]] = []
     for belief in field.beliefs.values():
         for i, x in enumerate(belief.state):
             if isinstance(belief, LabelBelief):
-                change = apply("exp", new[x]) - belief.probability
+                change = fn.exp(new[x]) - belief.probability
             elif isinstance(belief, NormalBelief):
                 diagonal = belief.precision.diagonal
                 precision = gather(new[belief.state[1]], diagonal)
                 change = (
                     gather(x, diagonal) / precision - 1.0
                     if i
-                    else (new[x] - x) / (precision**-0.5 + apply("abs", x) * 1e-3)
+                    else (new[x] - x) / (precision**-0.5 + fn.absolute(x) * _OF_SIZE)
                 )
             else:
-                change = (new[x] - x) / (apply("abs", x) + apply("abs", new[x]) + 1e-300)
-            changes.append((apply("abs", change), change.size))
-    largest = fold("maximum", concat(changes), np.arange(sum(size for _, size in changes))[None])
+                change = (new[x] - x) / (fn.absolute(x) + fn.absolute(new[x]) + TINY)
+            changes.append((fn.absolute(change), change.size))
+    largest = fold(fn.maximum, concat(changes), np.arange(sum(size for _, size in changes))[None])
     outputs = [*((new[x], x.size) for x in field.state), (field.elbo, 1), (largest, 1)]
-    most = int(np.clip(_MAX_WORK / max(Program(field.state, outputs).work, 1), 200, _MAX_PASSES))
-    return pointwise(field.state, outputs, calls=np.inf if kernel_is_loaded() else 200)(), most
+    return Program(field.state, outputs)
 
 
 def _ascend(
@@ -169,13 +180,13 @@ def _ascend(
         if i and not (change >= _TOLERANCE and (change > _GOOD_ENOUGH / 10 or change < previous)):
             break
         previous = change
-        if i % 16 == 15:
+        if i % _SPELL == _SPELL - 1:
             check_time()
     return state, elbo, change
 
 
 def _posterior(run: Run, field: MeanField, state: list[Array]) -> Posterior:
-    density, count, seed = run.density, run.count(), run.seed()
+    density, seed = run.density, run.seed()
     beliefs = {belief.variable.name: belief for belief in field.beliefs.values()}
     values = dict(zip(field.state, state, strict=True))
 
@@ -200,7 +211,8 @@ def _posterior(run: Run, field: MeanField, state: list[Array]) -> Posterior:
         return None
 
     return run.posterior(
-        make_draws=lambda: draws(count, np.random.default_rng(seed)),
+        None,
+        lambda count: draws(count, np.random.default_rng(seed)),
         make_sample=sample,
         make_law=law,
     )

@@ -5,28 +5,31 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from pplkit.cache import cached
 from pplkit.clock import check_time
-from pplkit.density import opcodes as op
-from pplkit.density.machine import Assembler
 from pplkit.density.model import Density
-from pplkit.density.node import Array, ancestry
-from pplkit.density.program import cores
+from pplkit.graph.evaluators import opcodes as op
+from pplkit.graph.evaluators.assembler import Assembler
+from pplkit.graph.evaluators.machine import Worker, compiled_module
+from pplkit.graph.node import ancestry
+from pplkit.numerics.arrays import Array, split
 from pplkit.structure.analysis import structure_of
 from pplkit.structure.updates import Draw, Slice, updates
+from pplkit.threads import cores, one_blas_thread
 
 # Work done between looks at the clock, about a tenth of a second, and that pays for a thread.
 _SPELL, _PARALLEL_WORK = 1e8, 2e7
 # A slice step evaluates its density about this many times for each colour.
 _EVALUATIONS = 6
+# The work in moving one element's slice step on, and in a call back to Python.
+_STEP_WORK, _CALLBACK_WORK = 10, 3e4
 
 
 class Sweep:
     """The code for one sweep, which ends by recording the quantities in `names`."""
 
     def __init__(self, density: Density, names: Sequence[str]) -> None:
-        from pplkit.density.sweep import sweep
-
-        self.density, self.kernel = density, sweep
+        self.density, self.kernel = density, compiled_module("sweep").sweep
         steps = updates(structure_of(density))
         self.slices = [step for step in steps if isinstance(step, Slice)]
         self._assembler = assembler = Assembler(
@@ -36,62 +39,57 @@ class Sweep:
         for step in steps:
             self._draw(step) if isinstance(step, Draw) else self._slice(step)
         recorded = [density.quantities[name] for name in names]
-        at = assembler.emit([value.node for value in recorded])
-        places = [at[v.node] + np.arange(v.size) * (v.node.size > 1) for v in recorded]
+        slots = assembler.emit([value.node for value in recorded])
+        places = [
+            slot.place + np.arange(value.size) * (slot.size > 1)
+            for slot, value in zip(slots, recorded, strict=True)
+        ]
         self.width = sum(value.size for value in recorded)
         assembler.add(op.RECORD, 0, self.width, assembler.integers(np.concatenate(places)))
         self.work = assembler.work + self.width
         self.machine = assembler.finish()
-        Chain(self, density.target.start, np.random.default_rng(0)).fill(np.empty((0, 0)), False)
 
     def _draw(self, step: Draw) -> None:
-        at = self._assembler.emit(step.values)
-        for variable, value in zip(step.variables, step.values, strict=True):
-            self._assembler.copy(value, at, self.places[variable.node], variable.size)
+        for variable, slot in zip(step.variables, self._assembler.emit(step.values), strict=True):
+            self._assembler.copy(slot, self.places[variable.node])
 
     def _slice(self, step: Slice) -> None:
         assembler, x = self._assembler, step.position
         if step.refresh:
-            assembler.copy(step.refresh, assembler.emit([step.refresh]), self.places[x], x.size)
+            assembler.copy(assembler.emit([step.refresh])[0], self.places[x])
         # What does not depend on the position is computed once, before the loop.
         inside = ancestry([step.logp, step.value], through=[x])
-        at = assembler.emit([arg for node in inside for arg in node.args if x not in arg.sources])
-        top, before = len(assembler.rows), assembler.work
-        at = assembler.emit([step.logp], at)
-        assembler.work += (
-            (assembler.work - before + 10 * x.size / len(step.colours))
-            * _EVALUATIONS
-            * len(step.colours)
-        )
-        state = assembler.reserve(
-            op.SLICE_FIELDS * x.size + 1,
-            np.r_[np.ones(x.size), np.zeros((op.SLICE_FIELDS - 1) * x.size + 1)],
-        )
+        outside = [arg for node in inside for arg in node.args if x not in arg.sources]
+        known = dict(zip(outside, assembler.emit(outside), strict=True))
+        top, before, count = assembler.position, assembler.work, len(step.colours)
+        logp, value = assembler.emit([step.logp, step.value], known)
+        assembler.work += _EVALUATIONS * (count * (assembler.work - before) + _STEP_WORK * x.size)
+        fields = np.zeros(op.SLICE_FIELDS * x.size + 1)
+        fields[: x.size] = 1  # the first widths
         ends = np.cumsum([0] + [colour.size for colour in step.colours])
-        colours = assembler.integers(np.concatenate([[len(step.colours)], ends, *step.colours]))
-        assembler.add(
-            op.SLICE, self.places[x], x.size, at[step.logp], step.logp.size > 1, state, colours, top
-        )
-        assembler.copy(
-            step.value,
-            assembler.emit([step.value], at),
-            self.places[step.variable.node],
-            step.variable.size,
-        )
+        colours = assembler.integers(np.concatenate([[count], ends, *step.colours]))
+        state = assembler.constant(fields)
+        assembler.add(op.SLICE, self.places[x], x.size, logp, logp.size > 1, state, colours, top)
+        assembler.copy(value, self.places[step.variable.node])
+
+
+@cached
+def sweep_of(density: Density, names: tuple[str, ...]) -> Sweep:
+    return Sweep(density, names)
 
 
 class Chain:
     """One chain's memory and random stream."""
 
     def __init__(self, sweep: Sweep, start: Array, rng: np.random.Generator) -> None:
-        self.sweep, self.rng, self.memory = sweep, rng, sweep.machine.memory.copy()
-        density = sweep.density
+        self.sweep, self.rng, self.worker = sweep, rng, Worker(sweep.machine)
+        self.memory, density = self.worker.memory, sweep.density
         values = np.hstack(density.natural(start[None]))[0]
         self._size = values.size
         self.memory[: values.size] = values
         for step in sweep.slices:
-            at, position = sweep.places[step.position], start[density.target.slices[step.variable]]
-            self.memory[at : at + position.size] = position + 0.5 * step.variable.discrete
+            position = start[density.target.slices[step.variable]]
+            self.memory[sweep.places[step.position].span] = position + 0.5 * step.variable.discrete
 
     @property
     def state(self) -> Array:
@@ -100,12 +98,8 @@ class Chain:
 
     def fill(self, rows: Array, adapt: bool) -> None:
         """One sweep for each row."""
-        machine, place = self.sweep.machine, np.zeros(2, np.int64)
-        while not self.sweep.kernel(
-            machine.code, machine.ints, self.memory, self.rng, rows, place, adapt
-        ):
-            machine.call(place[0], self.memory)
-            place[0] += 1
+        self.sweep.kernel(self.worker.address, self.rng, rows, adapt)
+        self.worker.raise_any_error()
 
 
 def advance(chains: list[Chain], count: int, record: bool, stops: int = 1) -> tuple[Array, Array]:
@@ -116,11 +110,11 @@ def advance(chains: list[Chain], count: int, record: bool, stops: int = 1) -> tu
     sweep = chains[0].sweep
     out = np.empty((len(chains), count, sweep.width if record else 0))
     marks = np.linspace(0, count, stops + 1).astype(int)[1:]
-    cost = sweep.work + 3e4 * len(sweep.machine.calls)
+    cost = sweep.work + _CALLBACK_WORK * len(sweep.machine.callbacks)
     ends = np.union1d(marks, np.arange(0, count, max(1, int(_SPELL / cost / len(chains)))))
-    parallel = count * sweep.work > _PARALLEL_WORK and not sweep.machine.calls
+    parallel = count * sweep.work > _PARALLEL_WORK and not sweep.machine.callbacks
     states = []
-    with ThreadPoolExecutor(cores()) as pool:
+    with ThreadPoolExecutor(cores()) as pool, one_blas_thread():
         for start, end in zip([0, *ends], ends, strict=False):
             check_time(start / max(count, 1) if record else None)
             jobs = [
@@ -137,8 +131,4 @@ def advance(chains: list[Chain], count: int, record: bool, stops: int = 1) -> tu
 
 def by_variable(density: Density, states: Array) -> list[Array]:
     """Each variable's values, a row for each state."""
-    return np.split(
-        states.reshape(-1, states.shape[-1]),
-        np.cumsum([v.size for v in density.variables])[:-1],
-        axis=1,
-    )
+    return split(states.reshape(-1, states.shape[-1]), [v.size for v in density.variables])

@@ -1,25 +1,23 @@
 """The exact posterior: in closed form, by quadrature and summation, or by both."""
 
-from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 import pymc as pm
 
-from pplkit.checks.poles import divisors, without_poles
-from pplkit.checks.survey import finite_moments
-from pplkit.checks.tails import existence, existence_check
+from pplkit.density.coordinates import Holding
 from pplkit.density.model import Density
-from pplkit.density.node import Array
 from pplkit.density.prior import unguarded
 from pplkit.errors import NotApplicableError, TooLargeError
+from pplkit.geometry.patches import MAX_COMBINATIONS, combinations_needed
+from pplkit.geometry.poles import MAX_DRAWS, divisors, without_poles
+from pplkit.geometry.tails import count_moments, moments_along
 from pplkit.methods.approximation import draws_check, sample_size
+from pplkit.methods.drawing import until_passed
 from pplkit.methods.lattice import MAX_DIM
-from pplkit.methods.patches import MAX_COMBINATIONS, combinations_needed
-from pplkit.methods.posterior import Draws
 from pplkit.methods.run import Names, Run, Seed, named_method
 from pplkit.methods.solutions import ClosedForm, Quadrature, Solution
-from pplkit.results.checks import Check
+from pplkit.results.draws import Draws
 from pplkit.results.fit import Fit
 from pplkit.structure.analysis import structure_of
 from pplkit.structure.collapse import Collapsed, collapsed_of
@@ -65,8 +63,23 @@ def exact(
     Trefethen and Weideman (2014). The exponentially convergent trapezoidal rule.
     """
     return named_method(
-        "exact", progressbar, lambda: run_exact(Run(model, random_seed, draws, var_names))
+        "exact", progressbar, run_exact, Run.of(model, random_seed, draws, var_names)
     )
+
+
+def describe(density: Density) -> str:
+    collapsed = plan(density)
+    if collapsed.scale_family:
+        return f"Closed form: Normal-{collapsed.scale_family.name}."
+    parts = {
+        "closed form for": list(collapsed.owner),
+        "quadrature over": [v for v in collapsed.rest if not v.discrete],
+        "summation over": density.discrete,
+    }
+    text = "; ".join(
+        f"{how} {', '.join(v.name for v in used)}" for how, used in parts.items() if used
+    )
+    return f"{text[0].upper()}{text[1:]}."
 
 
 def plan(density: Density) -> Collapsed:
@@ -89,54 +102,51 @@ def plan(density: Density) -> Collapsed:
 
 
 def run_exact(run: Run) -> Fit:
-    density, count, seed = run.density, run.count(), run.seed()
+    density, seed = run.density, run.seed()
     collapsed = plan(density)
     target = collapsed.target
     run.clock.lap("compile")
-    solvable = np.isfinite(target.logp(target.start[None])[0])
+    solvable = np.isfinite(target.at(target.start))
     if not solvable or unguarded(density):
-        finite_moments(density)
+        count_moments(density)
     if not solvable:
         names = ", ".join(v.name for v in collapsed.owner)
         raise NotApplicableError(
             f"The conditional of {names} is improper, or too ill-conditioned to factorise. Centre "
             "and scale the predictors, or use tighter priors."
         )
-    discrete = [v for v in target.variables if v.discrete]
-    moments = existence(density, target.holding(discrete, target.start) if discrete else target)
+    smooth = Holding(target, target.discrete, target.start) if density.discrete else target
+    counts = moments_along(smooth, density)
     run.clock.lap("check")
     solution: Solution
     if not collapsed.rest or collapsed.scale_family:
         solution = ClosedForm(collapsed)
     else:
-        solution = Quadrature(collapsed, moments)
+        solution = Quadrature(collapsed, counts)
     run.clock.lap("run")
     if divisors(density):
-        moments = without_poles(
-            density, moments, solution.draws(4000, np.random.default_rng(0)).free
+        counts = without_poles(
+            density, counts, solution.draws(MAX_DRAWS, np.random.default_rng(0)).free
         )
-    sample = cache(lambda rows: solution.sample(rows, np.random.default_rng([seed, 1])))
-    rows, checks = sample_size(run), solution.checks()
-    if drawn := [name for name in density.watch if solution.needs_draws(name)]:
-        moments = np.minimum(moments, finite_moments(density))
-        rows, enough = _enough_draws(run, drawn, moments, sample)
-        checks.append(enough)
+
+    def sample_of(rows: int) -> Draws:
+        return solution.sample(rows, np.random.default_rng([seed, 1]))
+
+    checks, sample = solution.checks(), cache(lambda: sample_of(sample_size(run)))
+    if drawn := [name for name in density.promised if solution.needs_draws(name)]:
+        counts = np.minimum(counts, count_moments(density))
+        enough, more = until_passed(
+            sample_of,
+            lambda draws: [draws_check(run, draws, drawn, counts)],
+            sample_size(run),
+            min(_MOST_DRAWS, _ROOM / counts.size),
+        )
+        checks, sample = checks + more, cache(lambda: enough)
     posterior = run.posterior(
-        moments,
-        make_draws=lambda: solution.draws(count, np.random.default_rng(seed)),
-        make_sample=lambda: sample(rows),
-        make_law=lambda name: solution.law(name, lambda: sample(rows)),
+        counts,
+        lambda count: solution.draws(count, np.random.default_rng(seed)),
+        make_sample=sample,
+        make_law=lambda name: solution.law(name, sample),
         solution=solution,
     )
-    return run.finish("exact", posterior, [*checks, existence_check()], solution.evidence)
-
-
-def _enough_draws(
-    run: Run, names: list[str], moments: Array, sample: Callable[[int], Draws]
-) -> tuple[int, Check]:
-    """Draw more, as far as there is room, until these Deterministics' moments keep the promise."""
-    rows = sample_size(run)
-    most = min(_MOST_DRAWS, _ROOM / moments.size)
-    while not (check := draws_check(run, sample(rows), names, moments)).passed and 4 * rows <= most:
-        rows *= 4
-    return rows, check
+    return run.finish("exact", posterior, checks, solution.evidence)

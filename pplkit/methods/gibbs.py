@@ -1,23 +1,40 @@
 """Gibbs sampling, with every update derived from the model."""
 
+from functools import partial
+
 import numpy as np
 import pymc as pm
 
-from pplkit.checks.mcmc import growth_needed, mcmc_checks
-from pplkit.checks.poles import without_poles
-from pplkit.checks.survey import cross_checks, dispersed_starts, finite_moments, sample_modes_check
-from pplkit.checks.tails import existence_check
-from pplkit.density.node import Array
+from pplkit.checks.mcmc import mcmc_checks
+from pplkit.checks.modes import chain_modes_check, movement_checks, pilot_check
+from pplkit.checks.verdict import Check
+from pplkit.density.model import Density
 from pplkit.errors import NotApplicableError, TooLargeError
-from pplkit.methods.chains import Chain, Sweep, advance, by_variable
-from pplkit.methods.pilots import movement_checks, pilot_chains, pilot_check
-from pplkit.methods.posterior import Draws
-from pplkit.methods.run import MAX_STORED, Names, Run, Seed, named_method, whole_number
-from pplkit.results.checks import Check
+from pplkit.geometry.bulk import dispersed_starts
+from pplkit.geometry.poles import without_poles
+from pplkit.geometry.tails import count_moments
+from pplkit.methods.chains import Chain, advance, by_variable, sweep_of
+from pplkit.methods.cross_check import cross_checks
+from pplkit.methods.drawing import until_passed
+from pplkit.methods.pilots import pilot_chains
+from pplkit.methods.run import (
+    MAX_STORED,
+    Names,
+    Run,
+    Seed,
+    named_method,
+    require_room,
+    whole_number,
+)
+from pplkit.numerics.arrays import Array, split
+from pplkit.results.draws import Draws
 from pplkit.results.fit import Fit
+from pplkit.structure.analysis import structure_of
+from pplkit.structure.labels import enumerated
 from pplkit.structure.reduced import reduced_of
 
-_MOST_DRAWS = 100_000
+# The most draws in each chain, unless more are asked for, and the copies of them held at once.
+_MOST_DRAWS, _COPIES = 100_000, 4
 # Elementwise operations: the most in one sweep, and the most spent on drawing more than asked.
 MAX_SWEEP_WORK, _EXTRA_WORK = 2e9, 1e10
 # The whole state is kept this many times in each chain, for the checks.
@@ -66,32 +83,27 @@ def gibbs(
     Gelfand and Smith (1990). Sampling-based approaches to calculating marginal densities.
     Neal (2003). Slice sampling.
     """
-    return named_method(
-        "gibbs",
-        progressbar,
-        lambda: run_gibbs(Run(model, random_seed, draws, var_names), tune, chains),
-    )
+    work = partial(run_gibbs, tune=tune, chains=chains)
+    return named_method("gibbs", progressbar, work, Run.of(model, random_seed, draws, var_names))
 
 
-def sweep_of(run: Run) -> tuple[Sweep, tuple[str, ...]]:
-    """The model's sweep, and what it records."""
-    density = run.density
-    names = run.var_names if run.chosen else tuple(v.name for v in density.variables)
-    key = f"sweep for {names}"
-    if key not in density.memo:
-        density.memo[key] = Sweep(density, names)
-    return density.memo[key], names
+def describe(density: Density) -> str:
+    unknown = structure_of(density).reasons
+    if sliced := [v.name for v in unknown if not (v.discrete and enumerated(density, v))]:
+        return f"Slice steps for {', '.join(sliced)}."
+    return "Every variable is drawn from its conditional."
 
 
 def run_gibbs(run: Run, tune: int = 500, chains: int = 4) -> Fit:
     tune, chains = whole_number("tune", tune, 0), whole_number("chains", chains, 1)
     density, draws = run.density, run.draws or run.least_draws
-    run.require_room(chains * draws, run.var_names)
+    require_room(chains * draws, {name: run.naming.size(name) for name in run.var_names})
     run.clock.lap("compile")
-    moments = finite_moments(density)
+    counts = count_moments(density)
     starts = None if density.discrete else dispersed_starts(density, chains, run.rng)
     run.clock.lap("check")
-    sweep, names = sweep_of(run)
+    names = run.var_names if run.chosen else tuple(v.name for v in density.variables)
+    sweep = sweep_of(density, names)
     if sweep.work > MAX_SWEEP_WORK:
         slow = ", ".join(step.variable.name for step in sweep.slices) or "the normal block"
         raise TooLargeError(
@@ -109,60 +121,59 @@ def run_gibbs(run: Run, tune: int = 500, chains: int = 4) -> Fit:
             for start, rng in zip(starts, run.rng.spawn(chains), strict=True)
         ]
     advance(running, tune, record=False)
-    records, states = advance(running, draws, record=True, stops=_STOPS)
-    most = min(
-        _MOST_DRAWS, MAX_STORED / (4 * chains * sweep.width), _EXTRA_WORK / (chains * sweep.work)
-    )
-    cuts = np.cumsum([run.naming.size(name) for name in names])[:-1]
-    while True:
-        found = Draws(
-            density,
-            dict(zip(names, np.split(records.reshape(-1, sweep.width), cuts, axis=1), strict=True)),
-            chains=chains,
-        )
+    sizes = [run.naming.size(name) for name in names]
+    records, states = np.empty((chains, 0, sweep.width)), np.empty(0)
+
+    def draw(count: int) -> Draws:
+        nonlocal records, states
+        more, states = advance(running, count - records.shape[1], record=True, stops=_STOPS)
+        records = np.concatenate([records, more], axis=1) if records.size else more
+        columns = split(records.reshape(-1, sweep.width), sizes)
         run.clock.lap("run")
-        moments, mixing = _mixing(run, found, records, states, moments)
+        return Draws(density, dict(zip(names, columns, strict=True)), chains=chains)
+
+    def all_values(found: Draws) -> list[Array]:
+        return by_variable(density, states) if run.chosen else found.free
+
+    def judge(found: Draws) -> list[Check]:
+        nonlocal counts
+        _require_finite(density, states[:, -1])
+        counts = without_poles(density, counts, all_values(found))
+        checks = _mixing(run, found, records, counts)
         run.clock.lap("check")
-        have, growth = records.shape[1], growth_needed(mixing)
-        if run.draws or growth == 1 or have * growth > most:
-            break
-        wanted = int(min(most + 1, np.ceil(have * growth * 1.5 / 500) * 500))
-        more, states = advance(running, wanted - have, record=True, stops=_STOPS)
-        records = np.concatenate([records, more], axis=1)
-        del more
-    checks = [*mixing, existence_check()]
-    values = by_variable(density, states) if run.chosen else found.free
-    modes = [sample_modes_check(density, values, chains)] if reduced_of(density).is_marginal else []
+        return checks
+
+    room, time = MAX_STORED / (_COPIES * chains * sweep.width), _EXTRA_WORK / (chains * sweep.work)
+    found, checks = until_passed(draw, judge, draws, run.draws or min(_MOST_DRAWS, room, time))
+    values = all_values(found)
+    modes = [chain_modes_check(density, values, chains)] if reduced_of(density).is_marginal else []
     if starts is None and all(check.passed for check in modes):
-        modes = [pilot_check(density, pilots, states), *movement_checks(density, values)]
+        left = np.array([pilot.state for pilot in pilots])
+        left, main = (density.free(by_variable(density, x)) for x in (left, states))
+        modes = [pilot_check(density, left, main), *movement_checks(density, values)]
     if not run.chosen:
-        checks += cross_checks(density, values, run.columns(moments))
-    posterior = run.posterior(moments, make_draws=lambda: found, is_chain=True)
-    return run.finish("gibbs", posterior, modes + checks)
+        checks += cross_checks(density, values, run.columns(counts))
+    posterior = run.posterior(counts, lambda _: found, is_chain=True)
+    return run.finish("gibbs", posterior, modes + checks, values=values)
 
 
-def _mixing(
-    run: Run, found: Draws, records: Array, states: Array, moments: Array
-) -> tuple[Array, list[Check]]:
-    density = run.density
-    last = by_variable(density, states[:, -1])
-    for v, values in zip(density.variables, last, strict=True):
+def _require_finite(density: Density, states: Array) -> None:
+    for v, values in zip(density.variables, by_variable(density, states), strict=True):
         if not np.isfinite(values).all():
             raise NotApplicableError(
                 f"The conditional of {v.name} became improper or too ill-conditioned to draw from. "
                 "Use tighter priors, or pk.nuts."
             )
-    moments = without_poles(
-        density,
-        moments,
-        by_variable(density, states) if run.chosen else found.free,
-    )
-    names = run.var_names if run.chosen else tuple(density.watch)
+
+
+def _mixing(run: Run, found: Draws, records: Array, moment_counts: Array) -> list[Check]:
+    density = run.density
+    names = run.var_names if run.chosen else tuple(density.promised)
     if names != tuple(found.values) or any(
         density.columns[n][1].size < run.naming.size(n) for n in names
     ):
         columns = [found.get(name, density.columns[name][1]) for name in names]
         records = np.hstack(columns).reshape(*records.shape[:2], -1)
-    return moments, mcmc_checks(
-        records, run.columns(moments, names), "take more draws, or use pk.nuts"
+    return mcmc_checks(
+        records, run.columns(moment_counts, names), "take more draws, or use pk.nuts"
     )

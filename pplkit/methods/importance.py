@@ -3,73 +3,80 @@
 import numpy as np
 
 from pplkit.checks.accuracy import independent_noise, noise_check, noise_limit
-from pplkit.checks.importance import MAX_DIM, extended, importance_sample
-from pplkit.checks.modes import modes_check, modes_of
-from pplkit.checks.poles import without_poles
-from pplkit.checks.survey import components, finite_moments, rounding_checks
-from pplkit.checks.tails import existence_check
+from pplkit.checks.modes import modes_check
+from pplkit.checks.verdict import Check
+from pplkit.checks.weights import weight_checks
 from pplkit.errors import NotApplicableError, TooLargeError
-from pplkit.methods.posterior import Draws
-from pplkit.methods.run import Run
-from pplkit.results.fit import Fit
+from pplkit.geometry.bulk import laplace_mixture
+from pplkit.geometry.modes import modes_of
+from pplkit.geometry.poles import MAX_DRAWS, without_poles
+from pplkit.geometry.tails import count_moments
+from pplkit.methods.run import DEFAULT_DRAWS, Run
+from pplkit.methods.weighing import MAX_WEIGHED, draws_are_cheap, importance_sample
+from pplkit.numerics.arrays import Array
+from pplkit.numerics.proposal import Proposal, Weighted
+from pplkit.results.draws import Draws
+from pplkit.results.fit import Evidence, Fit
 from pplkit.structure.reduced import reduced_of
 
+# The ESS aimed at is this much more than a normal posterior would need, and this many times that
+# where draws are cheap.
+_SPARE, _IF_CHEAP = 1.1, 3
+_REMEDY = "use pk.gibbs or pk.nuts"
 
-def run_importance(run: Run, precision: float = 1.0) -> Fit:
-    """`precision` divides the Monte Carlo error that is aimed at."""
+
+def run_importance(run: Run) -> Fit:
     density, reduced = run.density, reduced_of(run.density)
     target = reduced.target
     if not reduced.is_marginal:
         raise NotApplicableError(
             f"{', '.join(v.name for v in density.discrete)} cannot be summed out."
         )
-    if target.dim > MAX_DIM:
-        raise TooLargeError(f"{target.dim:,} coordinates are past its limit of {MAX_DIM:,}.")
+    if target.dim > MAX_WEIGHED:
+        raise TooLargeError(f"{target.dim:,} coordinates are past its limit of {MAX_WEIGHED:,}.")
     run.clock.lap("compile")
-    moments, modes = finite_moments(density), modes_of(density, target)
+    counts, modes = count_moments(density), modes_of(target, density)
     if modes.funnel or not modes.peaks:
         raise NotApplicableError(
             "The posterior has a funnel, whose neck importance weights cannot see."
         )
-    if (moments < 2).any():
-        label = run.columns(moments).label(int(np.argmin(moments)))
+    if (counts < 2).any():
+        label = run.columns(counts).label(int(np.argmin(counts)))
         raise NotApplicableError(f"The tails of {label} are too heavy for importance weights.")
     run.clock.lap("check")
-    sample = importance_sample(target, components(target, modes), run.rng)
-    if not sample.ess:
-        raise NotApplicableError("No draw from the approximation has positive density.")
-    # A cheap density can afford more than the promise needs.
-    limit = noise_limit(moments.size) / precision
-    ess = 1.1 * limit**-2 * (3 if target.work + 30 * moments.size < 1e4 else 1)
-    for _ in range(3):
-        sample = extended(target, sample, ess, run.rng, moments.size)
-        values = reduced.complete(sample.points, run.rng)
-        rows = _resampled(sample.weights, run.count(), run.rng)
-        moments = without_poles(density, moments, [v[rows] for v in values])
-        columns = run.columns(moments)
-        noise = independent_noise(density.watched_values(values), sample.weights, columns)
-        if noise.max() <= limit:
-            break
-        ess = 1.3 * sample.ess * min(noise.max() / limit, 10) ** 2
+    values: list[Array] = []
+
+    def judge(sample: Weighted) -> list[Check]:
+        nonlocal values, counts
+        if not sample.ess:
+            raise NotApplicableError("No draw from the approximation has positive density.")
+        values, rows = (
+            reduced.complete(sample.points, run.rng),
+            sample.resampled(MAX_DRAWS, run.rng),
+        )
+        counts = without_poles(density, counts, [v[rows] for v in values])
+        columns = run.columns(counts)
+        noise = independent_noise(density.promised_values(values), sample.weights, columns)
+        return [*weight_checks(sample, reduced, _REMEDY), noise_check(noise, columns, _REMEDY)]
+
+    ess = _SPARE * (run.precision / noise_limit(counts.size)) ** 2
+    ess *= _IF_CHEAP if draws_are_cheap(target, counts.size) else 1
+    start = Proposal(*laplace_mixture(target, modes))
+    sample, checks = importance_sample(target, start, run.rng, judge, ess, columns=counts.size)
     run.clock.lap("run")
-    remedy = "use pk.gibbs or pk.nuts"
-    checks = [
-        *sample.checks(remedy),
-        *rounding_checks(reduced, sample),
-        noise_check(noise, columns, remedy),
-        modes_check(target, modes, sample.points[rows], remedy),
-        existence_check(),
-    ]
+    seed = run.seed()
+
+    def rows(count: int) -> Array:
+        return sample.resampled(count, np.random.default_rng(seed))
+
+    def draws(count: int) -> Draws:
+        chosen = rows(count)
+        return Draws.of(density, [v[chosen] for v in values])
+
+    checks = [*checks, modes_check(target, modes, sample.points[rows(DEFAULT_DRAWS)], _REMEDY)]
     posterior = run.posterior(
-        moments,
-        make_draws=lambda: Draws.of(density, [v[rows] for v in values]),
-        make_sample=lambda: Draws.of(density, values, sample.weights),
+        counts, draws, make_sample=lambda: Draws.of(density, values, sample.weights)
     )
-    return run.finish("importance", posterior, checks, sample.evidence)
-
-
-def _resampled(weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Systematic resampling, which repeats no draw more than it must, in random order."""
-    marks = (np.arange(count) + rng.random()) / count
-    below = np.cumsum(weights)
-    return rng.permutation(np.searchsorted(below / below[-1], marks))
+    return run.finish(
+        "importance", posterior, checks, Evidence(*sample.log_mass, "importance sampling")
+    )

@@ -1,36 +1,45 @@
 """The posterior mode, and Laplace's normal approximation about it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import numpy as np
 import pymc as pm
 from scipy import stats
 
-from pplkit.checks.importance import Component, normal_points
-from pplkit.checks.modes import modes_of
-from pplkit.checks.survey import anchor, finite_moments
 from pplkit.clock import progress
-from pplkit.density.derivatives import gradient
-from pplkit.density.node import Array, symbol
-from pplkit.density.peak import Peak, find_peak, first_peak, require_mode
-from pplkit.density.program import Program
-from pplkit.density.target import MAX_DENSE, Target
+from pplkit.density.agreement import compare_with_pymc, probe_count
+from pplkit.density.interface import MAX_DENSE, Target
+from pplkit.density.model import Density
 from pplkit.errors import InputError, TooLargeError
+from pplkit.geometry.bulk import central_peak
+from pplkit.geometry.modes import DECIMALS, modes_of
+from pplkit.geometry.peak import Peak, find_peak, first_peak, require_mode
+from pplkit.geometry.tails import count_moments
+from pplkit.graph.derivatives import gradient
+from pplkit.graph.evaluators.program import Program
+from pplkit.graph.node import symbol
 from pplkit.methods.approximation import (
+    approximate_evidence,
     coordinate_labels,
-    measured,
-    measured_evidence,
+    error_checks,
     normal_posterior,
     sample_size,
 )
-from pplkit.methods.posterior import Draws, Posterior
-from pplkit.methods.run import Names, Run, Seed, named_method
+from pplkit.methods.run import Names, Run, Seed, named_method, with_fallback
+from pplkit.numerics.arrays import Array, affordable, slices, split
+from pplkit.numerics.laws import Law, Named
+from pplkit.numerics.normal import Normal, even_points
+from pplkit.results.draws import Draws
 from pplkit.results.fit import Fit, Gaussian
-from pplkit.results.laws import Law, Named
+from pplkit.results.posterior import Posterior
 from pplkit.structure.reduced import reduced_of
 
 type Scale = Literal["natural", "unconstrained"]
+
+# The work to spend on counting the mass outside the support, and the fewest draws for it.
+_OUTSIDE_WORK, _FEWEST = 1e8, 256
 
 
 def find_map(
@@ -69,12 +78,19 @@ def find_map(
     ----------
     Nocedal and Wright (2006). Numerical Optimization, chapter 3.
     """
-    run = Run(model, random_seed, draws, var_names)
     with progress("find_map", progressbar):
-        target = _target(run, scale, "find_map")
-        require_mode(target, first_peak(target))
-        point = _best_mode(run, target, lambda peak: peak.logp).point
-    found = Draws.of(run.density, run.density.natural(point[None]))
+        return with_fallback(
+            partial(_highest, scale=scale), Run.of(model, random_seed, draws, var_names)
+        )
+
+
+def _highest(run: Run, scale: str) -> dict[str, Array]:
+    density, target = run.density, _target(run, scale, "find_map")
+    require_mode(target, first_peak(target))
+    normal = _best_mode(run, target, lambda peak: peak.logp).normal
+    z = np.random.default_rng(0).standard_normal((probe_count(density), target.dim))
+    compare_with_pymc(density, normal.at(z))
+    found = Draws.of(density, density.natural(normal.mean[None]))
     return {name: found.get(name).reshape(run.naming.shapes[name]) for name in run.var_names}
 
 
@@ -121,11 +137,22 @@ def laplace(
     Tierney and Kadane (1986). Accurate approximations for posterior moments and marginal
     densities.
     """
-    return named_method(
-        "laplace",
-        progressbar,
-        lambda: run_laplace(Run(model, random_seed, draws, var_names), scale),
-    )
+    run = Run.of(model, random_seed, draws, var_names)
+    return named_method("laplace", progressbar, partial(run_laplace, scale=scale), run)
+
+
+def describe(density: Density) -> str:
+    density.require_continuous("laplace")
+    _require_dense(density.target)
+    return "Every variable is continuous; it also needs an interior mode."
+
+
+def _require_dense(target: Target) -> None:
+    if target.dim > MAX_DENSE:
+        raise TooLargeError(
+            f"laplace needs a dense Hessian, and {target.dim:,} coordinates are past its limit of "
+            f"{MAX_DENSE:,}. Use pk.advi, pk.cavi or pk.gibbs, which scale."
+        )
 
 
 def _target(run: Run, scale: str, method: str) -> Target:
@@ -141,55 +168,49 @@ def _best_mode(run: Run, target: Target, merit: Callable[[Peak], float]) -> Peak
     first = first_peak(target)
     if first.ending not in ("mode", "boundary"):
         require_mode(target, first)
-    peaks = [peak for peak in modes_of(run.density, target).peaks if peak.ending != "slab"]
+    peaks = [peak for peak in modes_of(target, run.density).peaks if peak.ending != "slab"]
     if reduced_of(run.density).collapsed:  # the mass of a hierarchical model is easily missed
-        found = find_peak(target, anchor(run.density).point)
+        found = find_peak(target, central_peak(run.density).point)
         peaks += [found] * found.is_mode
-    peak = max(peaks or [first], key=lambda p: round(merit(p), 6))
-    if peak.precision.ndim == 1 and peak.is_mode and target.dim <= MAX_DENSE:
+    peak = max(peaks or [first], key=lambda p: round(merit(p), DECIMALS))
+    if peak.normal.is_diagonal and peak.is_mode and target.dim <= MAX_DENSE:
         peak = find_peak(target, peak.point, dense=True)
     require_mode(target, peak)
     return peak
 
 
-def run_laplace(run: Run, scale: str) -> Fit:
+def run_laplace(run: Run, scale: str = "unconstrained") -> Fit:
     density, target = run.density, _target(run, scale, "laplace")
-    if target.dim > MAX_DENSE:
-        raise TooLargeError(
-            f"laplace needs a dense Hessian, and {target.dim:,} coordinates are past its limit of "
-            f"{MAX_DENSE:,}. Use pk.advi, pk.cavi or pk.gibbs, which scale."
-        )
+    _require_dense(target)
     run.clock.lap("compile")
     first_peak(target)
     run.clock.lap("run")
     peak = _best_mode(run, target, lambda peak: peak.log_mass)
-    finite_moments(density)
+    count_moments(density)
     run.clock.lap("check")
     if scale == "natural":
         posterior, gaussian = _natural(run, peak)
-        jacobian = density.target.logp(peak.point[None])[0] - peak.logp
+        jacobian = density.target.at(peak.point) - peak.logp
     else:
-        posterior, jacobian = normal_posterior(run, peak.point, peak.root), 0.0
-        gaussian = Gaussian(
-            coordinate_labels(run), peak.point.copy(), scale, peak.root, peak.precision
-        )
+        posterior, jacobian = normal_posterior(run, peak.normal), 0.0
+        gaussian = Gaussian(coordinate_labels(run), scale, peak.normal)
     run.clock.lap("run")
     remedy = (
         "use pk.fit"
         if scale == "unconstrained" or target is density.target
         else "try scale='unconstrained', or use pk.fit"
     )
-    checks, sample = measured(
-        run, posterior, Component(peak.point, peak.root, 1.0), lambda _: remedy
+    checks, sample = error_checks(run, posterior, peak.normal, lambda _: remedy)
+    evidence = approximate_evidence(
+        peak.log_mass + float(jacobian), "Laplace's approximation", sample
     )
-    evidence = measured_evidence(peak.log_mass + float(jacobian), "Laplace's approximation", sample)
     return run.finish("laplace", posterior, checks, evidence, gaussian)
 
 
 def _natural(run: Run, peak: Peak) -> tuple[Posterior, Gaussian]:
     """Where the slope is zero, the Hessian changes scale by the transform's Jacobian alone."""
     density, target = run.density, run.density.target
-    values = [target.watch[v.name] for v in density.variables]
+    values = [target.promised[v.name] for v in density.variables]
     picks = [symbol("pick", size) for _, size in values]
     slopes = gradient(
         [(node, pick) for (node, _), pick in zip(values, picks, strict=True)], target.inputs
@@ -197,24 +218,22 @@ def _natural(run: Run, peak: Peak) -> tuple[Posterior, Gaussian]:
     program = Program(
         [*target.inputs, *picks], [(s, x.size) for s, x in zip(slopes, target.inputs, strict=True)]
     )
-    cuts = np.cumsum([size for _, size in values])
-    unit = np.split(np.eye(cuts[-1]), cuts[:-1], axis=1)
-    root = np.hstack(program(*target.split(peak.point[None]), *unit)) @ peak.root
-    mean = np.hstack(density.natural(peak.point[None]))[0]
-    sd, count, seed = np.linalg.norm(root, axis=1), run.count(), run.seed()
-    parts = {
-        v.name: slice(end - v.size, end) for v, end in zip(density.variables, cuts, strict=True)
-    }
-    derived = [name for name in density.watch if name not in parts]
+    sizes = [size for _, size in values]
+    unit = split(np.eye(sum(sizes)), sizes)
+    root = np.hstack(program(*target.split(peak.point[None]), *unit)) @ peak.normal.full_root
+    natural = Normal(np.hstack(density.natural(peak.point[None]))[0], root)
+    mean, sd, seed = natural.mean, natural.sd, run.seed()
+    parts = dict(zip((v.name for v in density.variables), slices(sizes), strict=True))
+    derived = [name for name in density.promised if name not in parts]
 
     def normal(z: Array) -> list[Array]:
-        return np.split(mean + z @ root.T, cuts[:-1], axis=1)
+        return split(natural.at(z), sizes)
 
     def draws(z: Array) -> Draws:
         """Draws at which a Deterministic is undefined give way to others."""
         found = normal(z)
         defined = (
-            np.isfinite(density.watched_values(found)).all(axis=1)
+            np.isfinite(density.promised_values(found)).all(axis=1)
             if derived
             else np.ones(len(z), bool)
         )
@@ -225,19 +244,20 @@ def _natural(run: Run, peak: Peak) -> tuple[Posterior, Gaussian]:
         varies = name in parts and (sd[parts[name]] > 0).all()
         return Named(stats.norm, loc=mean[parts[name]], scale=sd[parts[name]]) if varies else None
 
-    def evenly() -> Array:
-        return normal_points(sample_size(run), target.dim, np.random.default_rng(seed))
+    def spread() -> Array:
+        return even_points(sample_size(run), target.dim, np.random.default_rng(seed))
 
     posterior = run.posterior(
-        make_draws=lambda: draws(np.random.default_rng(seed).standard_normal((count, target.dim))),
-        make_sample=lambda: draws(evenly()),
+        None,
+        lambda count: draws(np.random.default_rng(seed).standard_normal((count, target.dim))),
+        make_sample=lambda: draws(spread()),
         make_law=law,
     )
     labels = [label for name in parts for label in run.naming.labels(name)]
     outside = _mass_outside(
-        run, mean, sd, normal(evenly()[: int(np.clip(1e8 / max(target.work, 1), 256, None))])
+        run, mean, sd, normal(spread()[: affordable(_OUTSIDE_WORK, target.work, _FEWEST, np.inf)])
     )
-    return posterior, Gaussian(labels, mean, "natural", root, None, outside)
+    return posterior, Gaussian(labels, "natural", natural, outside)
 
 
 def _mass_outside(run: Run, mean: Array, sd: Array, values: list[Array]) -> float:

@@ -10,24 +10,43 @@ from functools import cached_property
 import numpy as np
 from scipy import special
 
+from pplkit.checks.accuracy import CONSTANT
 from pplkit.clock import check_time
-from pplkit.density.algebra import gather
-from pplkit.density.node import Array
-from pplkit.density.program import Program
-from pplkit.density.target import Target
-from pplkit.density.variable import Bijection
+from pplkit.density.target import GraphTarget
 from pplkit.errors import TooLargeError
-from pplkit.methods.curves import EVEN, Curve, stretched
-from pplkit.methods.patches import Patches
-from pplkit.results.laws import weighted_moments
+from pplkit.geometry.patches import Patches
+from pplkit.graph.evaluators.program import Program
+from pplkit.graph.ops.moves import gather
+from pplkit.numerics.arrays import Array, affordable, evenly, weighted_moments
+from pplkit.numerics.bijection import Bijection
+from pplkit.numerics.curves import EVEN, Curve, stretched
 
 MAX_DIM = 3
 # By dimension: the error aimed at, the mass allowed at an edge, and the most points.
 _TOLERANCE = {0: 0.0, 1: 1e-10, 2: 1e-9, 3: 2e-3}
 _EDGE = {0: 0.0, 1: 1e-14, 2: 1e-12, 3: 1e-7}
 _MAX_POINTS = {0: 2**22, 1: 2**20, 2: 2**20, 3: 2**20}
-_MAX_WORK = 1e9
-_FURTHEST = 400.0
+# By dimension, the longest step that gives smooth marginals.
+_LONGEST_STEP = {1: 0.25, 2: 0.25, 3: 0.5}
+# The work to spend on one grid, the points that it may have even so, and the most grids.
+_MAX_WORK, _ALWAYS, _ROUNDS = 1e9, 300, 60
+# The first grid's reach, the share by which a side grows, and the reach at which sinh overflows.
+_FIRST_REACH, _WIDENING, _FURTHEST = 6.0, 1 / 3, 400.0
+# With more patches than this the first grid is twice as coarse.
+_MANY_PATCHES = 50
+# Slabs below this share of what an edge may hold are cropped, but for this many steps. A first look
+# is too coarse to show where nothing is.
+_CROPPED, _SPARE_STEPS, _FINE_ENOUGH_TO_CROP = 1 / 30, 1.5, 0.3
+# An error below `_SMALL` has stalled if halving the step left this share of it.
+_STALLED, _SMALL = 1 / 3, 1e-6
+# The rounding of a log density, as a share of it; a weight near underflow; a value near overflow.
+_ROUNDING, _FAINT, _HUGE = 1e-14, 1e-200, 1e150
+# Past this correlation the grid is sheared to follow it.
+_CORRELATED = 0.5
+# Patches claim points by a Student t with these degrees of freedom, whose tails never underflow.
+_CLAIM_DOF = 30
+# Metropolis steps for a draw: the fewest, and the most if some have yet to find positive density.
+_METROPOLIS = 3, 50
 # Unequal, so that no row of points lies along a diagonal wall, where halving would hide the error.
 _STEPS = np.array([1, 0.9423, 0.8917])
 # The error is estimated on at most this many elements of each quantity.
@@ -38,16 +57,24 @@ class Lattice:
     """One grid, laid over each patch. Only the axis `first` is sure to run along its coordinate."""
 
     def __init__(
-        self, target: Target, patches: Patches, box: Bijection, moments: Array, first: int = 0
+        self,
+        target: GraphTarget,
+        patches: Patches,
+        box: Bijection,
+        moment_counts: Array,
+        first: int = 0,
     ) -> None:
-        self.target, self.patches, self.box, self.moments = target, patches, box, moments
+        self.target, self.patches, self.box, self.moment_counts = (
+            target,
+            patches,
+            box,
+            moment_counts,
+        )
         self.smooth = np.flatnonzero(~target.discrete)
         self.dim, self.first = self.smooth.size, first
         self._frame()
         self._program, self._orders = self._followed()
-        self.most = int(
-            min(_MAX_POINTS[self.dim], max(_MAX_WORK / max(self._program.work, 1), 300))
-        )
+        self.most = affordable(_MAX_WORK, self._program.work, _ALWAYS, _MAX_POINTS[self.dim])
         self._refine()
 
     def _frame(self) -> None:
@@ -61,7 +88,7 @@ class Lattice:
         boxed = np.isfinite(box.lower) | np.isfinite(box.upper)
         scaled = np.where(boxed, np.minimum(sds * np.exp(-box.log_slope(self.centres)), 1), sds)
         correlations = covs / (sds[:, :, None] * sds[:, None])
-        self.sheared = d > 1 and bool((np.abs(correlations - np.eye(d)) > 0.5).any())
+        self.sheared = d > 1 and bool((np.abs(correlations - np.eye(d)) > _CORRELATED).any())
         order = np.r_[self.first, np.delete(np.arange(d), self.first)] if d else np.arange(0)
         roots = np.broadcast_to(np.eye(d), covs.shape)
         if self.sheared:
@@ -70,12 +97,12 @@ class Lattice:
         self.roots = scaled[:, :, None] * roots
 
     def _followed(self) -> tuple[Program, Array]:
-        """The log density with a few watched values, and how many moments each of those has."""
+        """The log density with a few promised values, and how many moments each of those has."""
         outputs, orders, start = [(self.target.node, 1)], [], 0
-        for node, size in self.target.watch.values():
-            chosen = np.unique(np.linspace(0, size - 1, _FOLLOWED).astype(int))
+        for node, size in self.target.promised.values():
+            chosen = evenly(np.arange(size), _FOLLOWED)
             outputs.append((gather(node, chosen), chosen.size))
-            orders.append(self.moments[start + chosen])
+            orders.append(self.moment_counts[start + chosen])
             start += size
         return Program(self.target.inputs, outputs), np.concatenate(orders)
 
@@ -116,7 +143,11 @@ class Lattice:
 
         def claim(k: Array) -> Array:
             z = np.einsum("nij,nj->ni", inverse[k], w - self.centres[k])
-            return self.patches.log_mass[k] - log_volume[k] - 15 * np.log1p((z**2).sum(axis=1) / 30)
+            return (
+                self.patches.log_mass[k]
+                - log_volume[k]
+                - _CLAIM_DOF / 2 * np.log1p((z**2).sum(axis=1) / _CLAIM_DOF)
+            )
 
         claims = [np.where(k >= 0, claim(k), -np.inf) for k in self._rivals[patch].T]
         return claim(patch) - np.logaddexp.reduce(claims, axis=0)
@@ -136,12 +167,14 @@ class Lattice:
         self.weights = special.softmax(self.log_heights)
         followed = np.where(
             self.weights[:, None] > 0,
-            np.nan_to_num(np.hstack(values), posinf=1e150, neginf=-1e150),
+            np.nan_to_num(np.hstack(values), posinf=_HUGE, neginf=-_HUGE),
             0,
         )
         mean, sd = weighted_moments(followed, self.weights)
         with np.errstate(all="ignore"):
-            z = np.nan_to_num((followed - mean) / np.where(sd > 1e-9 * np.abs(mean), sd, np.inf)).T
+            z = np.nan_to_num(
+                (followed - mean) / np.where(sd > CONSTANT * np.abs(mean), sd, np.inf)
+            ).T
             z = z[self._orders > 1]
             tests = np.vstack([self.weights, z * self.weights, z * self.weights * z / 2])
             self._tests = np.nan_to_num(tests).reshape(-1, *self.shape)
@@ -169,80 +202,80 @@ class Lattice:
     def _underflow(self, axis: int, slab: Array) -> float:
         """The share of a moment that lies where the weights are about to underflow."""
         weights = np.moveaxis(self.weights.reshape(self.shape), axis + 1, 0).reshape(slab.size, -1)
-        faint = weights.sum(axis=1) < 1e-200
+        faint = weights.sum(axis=1) < _FAINT
         return float(slab[faint].sum())
 
+    def _affordable(self, low: Array, high: Array, step: Array) -> bool:
+        return bool(len(self.centres) * np.prod((high - low) / step + 1) <= self.most)
+
     def _refine(self) -> None:
-        d, patches = self.dim, len(self.centres)
-        low, high, step = (
-            np.full(d, -6.0),
-            np.full(d, 6.0),
-            _STEPS[:d] * (1.0 if d == 3 or patches > 50 else 0.5),
-        )
-
-        def affordable(low: Array, high: Array, step: Array) -> bool:
-            return patches * np.prod((high - low) / step + 1) <= self.most
-
-        if not affordable(low, high, step):
+        """Widen the grid until its edges hold nothing, and halve its steps while that matters."""
+        d, coarse = self.dim, self.dim == MAX_DIM or len(self.centres) > _MANY_PATCHES
+        low, high = np.full(d, -_FIRST_REACH), np.full(d, _FIRST_REACH)
+        step, before = _STEPS[:d] / (1 if coarse else 2), np.full(d, np.inf)
+        if not self._affordable(low, high, step):
             names = ", ".join(v.name for v in self.target.variables)
             raise TooLargeError(
                 f"Quadrature over {names} is past its limit of {self.most:,} points for this "
                 "model. Use pk.fit."
             )
-        self.error, before = self.patches.missed, np.full(d, np.inf)
-        for _ in range(60):
+        self.error = self.patches.missed
+        for _ in range(_ROUNDS):
             self._evaluate(low, high, step)
             if not d:
                 return
-            slabs, gaps = zip(*(self._along(axis) for axis in range(d)), strict=True)
-            edges = np.array([[slab[:2].sum(), slab[-2:].sum()] for slab in slabs]) / step[:, None]
-            thinned = self._tests[(..., *[slice(None, None, 2)] * d)].reshape(len(self._tests), -1)
-            joint = np.abs(
-                2**d * thinned.sum(axis=1) - self._tests.reshape(len(thinned), -1).sum(axis=1)
-            ).max()
-            gaps = np.array(gaps) + max(0, joint - sum(gaps)) / d  # what no single axis shows
-            self.error = self.patches.missed + float(gaps.sum() + edges.sum())
-            self.error += sum(self._underflow(axis, slab) for axis, slab in enumerate(slabs))
-            new_low, new_high, new_step = low.copy(), high.copy(), step.copy()
-            for axis, slab in enumerate(slabs):
-                used = self.axes[axis][slab > _EDGE[d] * step[axis] / 30]
-                short = edges[axis] > _EDGE[d]
-                reach = np.clip(
-                    np.array([low[axis], high[axis]])
-                    + short * [-1, 1] * (high[axis] - low[axis]) / 3,
-                    -_FURTHEST,
-                    _FURTHEST,
-                )
-                # A first look is too coarse to show where nothing is.
-                crop = step[axis] < 0.3 or d == 3
-                new_low[axis] = (
-                    reach[0]
-                    if short[0] or not crop
-                    else max(reach[0], min(used[0] - 1.5 * step[axis], -1))
-                )
-                new_high[axis] = (
-                    reach[1]
-                    if short[1] or not crop
-                    else min(reach[1], max(used[-1] + 1.5 * step[axis], 1))
-                )
-            widened = ((new_low < low) | (new_high > high)).any() and affordable(
+            slabs, edges, gaps = self._errors()
+            new_low, new_high = self._window(low, high, slabs, edges)
+            if ((new_low < low) | (new_high > high)).any() and self._affordable(
                 new_low, new_high, step
-            )
-            noise = 1e-14 * abs(self.log_mass)
-            if not widened:
-                new_low, new_high = np.maximum(new_low, low), np.minimum(new_high, high)
-                for axis in np.argsort(gaps)[::-1]:
-                    finer = np.where(np.arange(d) == axis, new_step / 2, new_step)
-                    # A small error that has stopped shrinking is rounding in the density itself.
-                    stalled = before[axis] / 3 < gaps[axis] < 1e-6
-                    inexact = gaps[axis] > max(_TOLERANCE[d], noise) and not stalled
-                    if (inexact or step[axis] > (0.5 if d == 3 else 0.25)) and affordable(
-                        new_low, new_high, finer
-                    ):
-                        new_step, before[axis] = finer, gaps[axis]
-                if (new_step == step).all():
-                    return
-            low, high, step = new_low, new_high, new_step
+            ):
+                low, high = new_low, new_high
+                continue
+            low, high = np.maximum(new_low, low), np.minimum(new_high, high)
+            for axis in np.argsort(gaps)[::-1]:
+                finer = np.where(np.arange(d) == axis, step / 2, step)
+                if self._is_coarse(axis, gaps[axis], before[axis]) and self._affordable(
+                    low, high, finer
+                ):
+                    step, before[axis] = finer, gaps[axis]
+            if (step == self.step).all():
+                return
+
+    def _errors(self) -> tuple[tuple[Array, ...], Array, Array]:
+        """Set `error`. By axis: what hangs on each slab, the two edges and every other point."""
+        d = self.dim
+        slabs, own = zip(*(self._along(axis) for axis in range(d)), strict=True)
+        edges = np.array([[slab[:2].sum(), slab[-2:].sum()] for slab in slabs]) / self.step[:, None]
+        thinned = self._tests[(..., *[slice(None, None, 2)] * d)].reshape(len(self._tests), -1)
+        whole = self._tests.reshape(len(thinned), -1).sum(axis=1)
+        joint = np.abs(2**d * thinned.sum(axis=1) - whole).max()
+        gaps = np.array(own) + max(0, joint - sum(own)) / d  # what no single axis shows
+        self.error = self.patches.missed + float(gaps.sum() + edges.sum())
+        self.error += sum(self._underflow(axis, slab) for axis, slab in enumerate(slabs))
+        return slabs, edges, gaps
+
+    def _window(
+        self, low: Array, high: Array, slabs: tuple[Array, ...], edges: Array
+    ) -> tuple[Array, Array]:
+        """Wider on each side whose edge holds mass, and cropped on the others."""
+        short = edges > _EDGE[self.dim]
+        widening = short * [-1, 1] * (_WIDENING * (high - low))[:, None]
+        window = np.clip(np.column_stack([low, high]) + widening, -_FURTHEST, _FURTHEST)
+        for axis, (slab, step) in enumerate(zip(slabs, self.step, strict=True)):
+            if step < _FINE_ENOUGH_TO_CROP or self.dim == MAX_DIM:
+                used = self.axes[axis][slab > _CROPPED * _EDGE[self.dim] * step]
+                needed = (
+                    min(used[0] - _SPARE_STEPS * step, -1),
+                    max(used[-1] + _SPARE_STEPS * step, 1),
+                )
+                window[axis] = np.where(short[axis], window[axis], np.clip(needed, *window[axis]))
+        return window[:, 0], window[:, 1]
+
+    def _is_coarse(self, axis: int, gap: float, before: float) -> bool:
+        # A small error that has stopped shrinking is rounding in the density itself.
+        stalled = _STALLED * before < gap < _SMALL
+        inexact = gap > max(_TOLERANCE[self.dim], _ROUNDING * abs(self.log_mass)) and not stalled
+        return bool(inexact or self.step[axis] > _LONGEST_STEP[self.dim])
 
     def near(self, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
         """Stratified points within cells chosen by weight, and their log importance ratios."""
@@ -258,26 +291,28 @@ class Lattice:
     def draw(self, count: int, rng: np.random.Generator) -> Array:
         """Independent draws: Metropolis steps take out the bias of drawing evenly in a cell."""
         points, ratios = np.empty((count, self.target.dim)), np.full(count, -np.inf)
-        for attempt in range(50):
+        for attempt in range(1, _METROPOLIS[1] + 1):
             proposed, found = (
                 part[order] for order in [rng.permutation(count)] for part in self.near(count, rng)
             )
             accept = found > ratios + np.log(rng.random(count))
             points[accept], ratios[accept] = proposed[accept], found[accept]
-            if np.isfinite(ratios).all() and (attempt >= 2 or not self.dim):
+            if np.isfinite(ratios).all() and (attempt >= _METROPOLIS[0] or not self.dim):
                 break
         return points
 
     def curve(self, axis: int) -> Curve:
         """The marginal of one continuous coordinate, before the box is mapped back."""
         if self.sheared and axis != self.first:
-            return Lattice(self.target, self.patches, self.box, self.moments, axis).curve(axis)
+            return Lattice(self.target, self.patches, self.box, self.moment_counts, axis).curve(
+                axis
+            )
         heights = (
             np.moveaxis(self.weights.reshape(self.shape), axis + 1, 1)
             .reshape(*np.take(self.shape, [0, axis + 1]), -1)
             .sum(axis=2)
         )
-        kept = heights.sum(axis=1) > 1e-14
+        kept = heights.sum(axis=1) > _EDGE[1]
         return Curve(
             self.axes[axis],
             heights[kept],

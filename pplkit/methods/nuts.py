@@ -1,48 +1,47 @@
 """The No-U-Turn sampler, run by nutpie on our log density."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from functools import partial
 
 import numpy as np
 import pymc as pm
 
-from pplkit.checks.mcmc import divergence_check, growth_needed, mcmc_checks
-from pplkit.checks.poles import without_poles
-from pplkit.checks.survey import (
-    anchor,
-    cross_checks,
-    dispersed_starts,
-    finite_moments,
-    sample_modes_check,
+from pplkit.checks.mcmc import divergence_check, mcmc_checks
+from pplkit.checks.modes import chain_modes_check
+from pplkit.checks.verdict import Check
+from pplkit.density.coordinates import Standardised
+from pplkit.density.interface import Target
+from pplkit.density.model import Density
+from pplkit.errors import InputError, NotApplicableError, TooLargeError
+from pplkit.geometry.bulk import central_peak, dispersed_starts
+from pplkit.geometry.peak import Peak
+from pplkit.geometry.poles import without_poles
+from pplkit.geometry.tails import count_moments
+from pplkit.methods.cross_check import cross_checks
+from pplkit.methods.drawing import until_passed
+from pplkit.methods.nutpie_chains import STORED_STATS, machine_for, sample_chains
+from pplkit.methods.run import (
+    MAX_STORED,
+    Names,
+    Run,
+    Seed,
+    named_method,
+    require_room,
+    whole_number,
 )
-from pplkit.checks.tails import existence_check
-from pplkit.clock import check_time
-from pplkit.density.algebra import gather
-from pplkit.density.backends import pointwise
-from pplkit.density.linear import linear
-from pplkit.density.node import Array, symbol
-from pplkit.density.peak import Peak, stretch
-from pplkit.density.program import blas, cores
-from pplkit.density.rewrite import substitute
-from pplkit.density.target import Target
-from pplkit.errors import InputError, NotApplicableError
-from pplkit.methods.posterior import Draws
-from pplkit.methods.run import MAX_STORED, Names, Run, Seed, named_method, whole_number
+from pplkit.numerics.arrays import Array
+from pplkit.numerics.normal import Normal
+from pplkit.results.draws import Draws
 from pplkit.results.fit import Fit
 
+# The most draws in each chain, unless more are asked for.
 _MOST_DRAWS = 16_000
-# Work in one gradient past which two threads gain more than they lose in passing the GIL.
-_PARALLEL_WORK = 20_000
-_STATS = {
-    "diverging": "diverging",
-    "energy": "energy",
-    "logp": "lp",
-    "step_size": "step_size",
-    "depth": "tree_depth",
-    "n_steps": "n_steps",
-    "mean_tree_accept": "acceptance_rate",
-}
+# The copies of the draws that are held at once while they are converted and checked.
+_COPIES = 4
+# Starts for each chain, as nutpie refuses one where the density is flat in any coordinate.
+_STARTS = 4
+# The Hessian describes the posterior if, over this many draws from Laplace's approximation, the
+# log ratios' quartiles are within this of each other, plus half the root of the dimension.
+_TRIALS, _CLOSE = 32, 2
 
 
 def nuts(
@@ -82,11 +81,13 @@ def nuts(
     ----------
     Hoffman and Gelman (2014). The No-U-Turn sampler.
     """
-    return named_method(
-        "nuts",
-        progressbar,
-        lambda: run_nuts(Run(model, random_seed, draws, var_names), tune, chains, target_accept),
-    )
+    work = partial(run_nuts, tune=tune, chains=chains, target_accept=target_accept)
+    return named_method("nuts", progressbar, work, Run.of(model, random_seed, draws, var_names))
+
+
+def describe(density: Density) -> str:
+    density.require_continuous("nuts")
+    return "Every variable is continuous."
 
 
 def run_nuts(run: Run, tune: int = 500, chains: int = 4, target_accept: float = 0.85) -> Fit:
@@ -96,140 +97,75 @@ def run_nuts(run: Run, tune: int = 500, chains: int = 4, target_accept: float = 
     density, draws = run.density, run.draws or run.least_draws
     density.require_continuous("nuts")
     target = density.target
-    run.require_room(chains * draws, [*run.var_names, *(v.name for v in density.variables)])
+    _require_trace_room(run, chains * (draws + tune))
     run.clock.lap("compile")
-    moments = finite_moments(density)
-    mode = anchor(density)
-    starts = dispersed_starts(density, 4 * chains, run.rng)
-    slopes = target.logp_and_gradient(starts)[1]
-    if not slopes.all(axis=1).any():  # nutpie scales its first steps by the gradient
-        flat = ", ".join(target.names(~slopes.all(axis=0)))
-        raise NotApplicableError(
-            f"NUTS cannot start, as the density is flat in {flat}. Use pk.gibbs."
-        )
-    starts = starts[slopes.all(axis=1)]
+    counts = count_moments(density)
+    frame = _frame(target, central_peak(density), run.rng)
+    starts = _starts(run, chains, frame)
     run.clock.lap("check")
-    sampler = _Sampler(target, mode, starts, run.rng, 10 * chains * (draws + tune))
+    machine = machine_for(Standardised(target, frame))
     run.clock.lap("compile")
-    most = min(_MOST_DRAWS, MAX_STORED // (4 * chains * target.dim))
-    while True:
-        points, stats = sampler.sample(draws, tune, chains, target_accept, run.seed())
-        values = density.natural(points.reshape(-1, target.dim))
+
+    def draw(count: int) -> tuple[list[Array], dict[str, Array]]:
+        seeds = [run.seed() for _ in range(chains)]
+        z, stats = sample_chains(machine, starts, seeds, count, tune, target_accept)
+        values = density.natural(frame.at(z.reshape(-1, target.dim)))
         run.clock.lap("run")
-        moments = without_poles(density, moments, values)
-        watched = density.watched_values(values).reshape(chains, draws, -1)
-        mixing = mcmc_checks(watched, run.columns(moments), "take more draws, or reparameterise")
+        return values, stats
+
+    def judge(sample: tuple[list[Array], dict[str, Array]]) -> list[Check]:
+        nonlocal counts
+        values, stats = sample
+        counts = without_poles(density, counts, values)
+        promised = density.promised_values(values).reshape(chains, -1, counts.size)
+        mixing = mcmc_checks(promised, run.columns(counts), "take more draws, or reparameterise")
         remedy = "raise target_accept, or use a non-centred parameterisation"
-        divergences = divergence_check(stats["diverging"], remedy)
         run.clock.lap("check")
-        growth = growth_needed(mixing)
-        if run.draws or growth == 1 or not divergences.passed or draws * growth > most:
-            break
-        draws = min(most, int(np.ceil(draws * growth * 1.5 / 500)) * 500)
-    checks = [sample_modes_check(density, values, chains), divergences, *mixing, existence_check()]
-    checks += cross_checks(density, values, run.columns(moments))
+        return [divergence_check(stats["diverging"], remedy), *mixing]
+
+    most = run.draws or min(_MOST_DRAWS, MAX_STORED // (_COPIES * chains * target.dim))
+    (values, stats), checks = until_passed(draw, judge, draws, most)
+    checks = [chain_modes_check(density, values, chains), *checks]
+    checks += cross_checks(density, values, run.columns(counts))
     found = Draws.of(density, values, chains=chains)
-    posterior = run.posterior(moments, make_draws=lambda: found, sample_stats=stats, is_chain=True)
+    posterior = run.posterior(counts, lambda _: found, sample_stats=stats, is_chain=True)
     return run.finish("nuts", posterior, checks)
 
 
-class _Sampler:
-    """nutpie on coordinates that are centred, scaled and, if it helps, decorrelated."""
-
-    def __init__(
-        self, target: Target, mode: Peak, starts: Array, rng: np.random.Generator, calls: float
-    ) -> None:
-        import nutpie.compiled_pyfunc
-
-        self.target, self.centre = target, mode.point
-        self.root, self.starts = _whitening(target, mode, rng), starts
-        z = symbol("z", target.dim)
-        dense = self.root.ndim == 2
-        x = (linear(self.root, z) if dense else z * self.root) + self.centre
-        parts = {
-            v.free: gather(x, np.arange(target.dim)[part]) for v, part in target.slices.items()
-        }
-        logp, slope = substitute([target.node, target.gradient_node], parts)
-        slope = linear(self.root.T, slope) if dense else slope * self.root
-        self.make = pointwise([z], [(logp, 1), (slope, target.dim)], calls)
-        self.model = nutpie.compiled_pyfunc.from_pyfunc(
-            target.dim,
-            self._make_logp,
-            lambda *_: lambda z: {"z": z},
-            [np.dtype(float)],
-            [(target.dim,)],
-            ["z"],
-            make_initial_point_fn=self._start,
-        )
-
-    def _make_logp(self) -> Callable[[Array], tuple[float, Array]]:
-        function = self.make()
-
-        def logp(z: Array) -> tuple[float, Array]:
-            out = function(z)
-            return out[0], out[1:]
-
-        return logp
-
-    def _start(self, seed: int) -> Array:
-        """nutpie does not say which chain asks, so each takes a start at random."""
-        offset = self.starts[np.random.default_rng(seed).integers(len(self.starts))] - self.centre
-        return offset / self.root if self.root.ndim == 1 else np.linalg.solve(self.root, offset)
-
-    def sample(
-        self, draws: int, tune: int, chains: int, target_accept: float, seed: int
-    ) -> tuple[Array, dict[str, Array]]:
-        import nutpie
-
-        finished = [0.0]
-
-        def note(reports: Any) -> None:
-            finished[0] = sum(chain.finished_draws for chain in reports) / (chains * (draws + tune))
-
-        parallel = self.target.gradient_program.work > _PARALLEL_WORK
-        with blas().limit(limits=1, user_api="blas"):
-            job = nutpie.sample(
-                self.model,
-                draws=draws,
-                tune=max(tune, 1),  # nutpie panics at 0
-                chains=chains,
-                cores=min(chains, cores()) if parallel else 1,
-                seed=seed,
-                target_accept=target_accept,
-                save_warmup=False,
-                progress_bar=False,
-                progress_callback=note,
-                blocking=False,
-            )
-            trace = _wait(job, lambda: check_time(finished[0]))
-        stats = {ours: trace["sample_stats"][theirs].values for theirs, ours in _STATS.items()}
-        return self.centre + stretch(self.root, trace["posterior"]["z"].values), stats
-
-
-def _wait(job: Any, tick: Callable[[], None]) -> Any:
-    """Wait in short spells, so that Ctrl-C and the time budget are noticed."""
+def _require_trace_room(run: Run, rows: int) -> None:
+    """nutpie stores the tuning draws too, and aborts the whole process if it cannot."""
+    sizes = run.sizes() | {"the sampler's statistics": STORED_STATS}
+    require_room(rows, sizes)
     try:
-        while True:
-            try:
-                return job.wait(timeout=0.1)
-            except TimeoutError:
-                tick()
-    except BaseException as error:
-        with suppress(BaseException):  # if it has failed already, this panics
-            job.cancel()
-        # A panic in nutpie's Rust code is not an Exception.
-        if isinstance(error, RuntimeError) or type(error).__name__ == "PanicException":
-            raise NotApplicableError(
-                f"NUTS could not run on this model ({' '.join(str(error).split())}). Use pk.gibbs."
-            ) from error
-        raise
+        np.empty((_COPIES, rows, sum(sizes.values())))
+    except MemoryError as error:
+        raise TooLargeError(
+            f"There is not enough memory for {rows:,} draws, tuning included, of "
+            f"{sum(sizes.values()):,} elements. Ask for fewer draws or chains."
+        ) from error
 
 
-def _whitening(target: Target, mode: Peak, rng: np.random.Generator) -> Array:
-    """The mode's covariance if it describes the posterior; else only its sds."""
-    if not mode.is_mode or mode.root.ndim == 1:
-        return mode.sd
-    z = rng.standard_normal((32, target.dim))
-    ratios = target.logp(mode.point + stretch(mode.root, z)) + (z**2).sum(axis=1) / 2
-    low, high = np.quantile(np.maximum(ratios, -1e300), [0.25, 0.75])
-    return mode.root if high - low < 2 + np.sqrt(target.dim) / 2 and low > -1e300 else mode.sd
+def _starts(run: Run, chains: int, frame: Normal) -> list[Array]:
+    """For each chain, standardised starts to try in turn; its own come first."""
+    target = run.density.target
+    starts = dispersed_starts(run.density, _STARTS * chains, run.rng)
+    sloping = target.logp_and_gradient(starts)[1] != 0
+    if not sloping.all(axis=1).any():  # nutpie scales its first steps by the gradient
+        raise NotApplicableError(
+            f"NUTS cannot start, as the density is flat in {target.names(~sloping.all(axis=0))}. "
+            "Use pk.gibbs."
+        )
+    usable = frame.standardised(starts[sloping.all(axis=1)])
+    return [np.roll(usable, -chain, axis=0) for chain in range(chains)]
+
+
+def _frame(target: Target, peak: Peak, rng: np.random.Generator) -> Normal:
+    """Laplace's approximation if it describes the posterior; else only its sds."""
+    normal = peak.normal
+    if not peak.is_mode or normal.is_diagonal:
+        return normal.independent()
+    z = rng.standard_normal((_TRIALS, target.dim))
+    ratios = target.logp(normal.at(z)) + (z**2).sum(axis=1) / 2
+    low, high = np.quantile(ratios, [0.25, 0.75], method="nearest")
+    close = low > -np.inf and high - low < _CLOSE + np.sqrt(target.dim) / 2
+    return normal if close else normal.independent()

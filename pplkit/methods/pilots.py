@@ -2,16 +2,20 @@
 
 import numpy as np
 
-from pplkit.density.model import Density
-from pplkit.density.node import Array
-from pplkit.density.prior import prior_points
+from pplkit.geometry.starts import scattered_starts
 from pplkit.methods.chains import Chain, Sweep, advance, by_variable
-from pplkit.results.checks import Check
-from pplkit.structure.reduced import reduced_of
+from pplkit.numerics.arrays import TINY, affordable
 
-_PILOTS, _PILOT_SWEEPS, _STOPS = 16, 100, 10
-# How far outside the main chains' range, in their sds, a pilot is at another mode.
-_FAR = 6.0
+# The work to spend on one sweep of all the pilots, and the fewest and most of them.
+_SWEEP_WORK, _PILOTS = 1e7, (4, 16)
+# The sweeps of each, and how often it is looked at in their second half.
+_PILOT_SWEEPS, _STOPS = 100, 10
+# A pilot is kept within this many of its own wobbles of the best log density, and this much more.
+_WOBBLES, _MARGIN = 3, 10
+# The variance of a uniform step, which a discrete coordinate has even if it never moves.
+_STEP_VARIANCE = 1 / 12
+# A coordinate that moves within no pilot is measured by this share of its spread among them.
+_AMONG = 1e-3
 
 
 def pilot_chains(sweep: Sweep, chains: int, rng: np.random.Generator) -> list[Chain]:
@@ -20,11 +24,8 @@ def pilot_chains(sweep: Sweep, chains: int, rng: np.random.Generator) -> list[Ch
     The main chains go on from the first of these, so if there are several modes they disagree.
     """
     density, target = sweep.density, sweep.density.target
-    count = max(chains, int(np.clip(1e7 / sweep.work, 4, _PILOTS)))
-    starts = prior_points(density, count, rng)
-    starts = np.where(
-        target.transformed, np.clip(starts, target.start - 4, target.start + 4), starts
-    )
+    count = max(chains, affordable(_SWEEP_WORK, sweep.work, *_PILOTS))
+    starts = scattered_starts(density, count, rng)
     starts[-1, target.discrete] = 0  # where a count is often inflated
     starts[np.isinf(target.logp(starts))] = target.start
     pilots = [
@@ -37,12 +38,14 @@ def pilot_chains(sweep: Sweep, chains: int, rng: np.random.Generator) -> list[Ch
     with np.errstate(invalid="ignore"):
         level, wobble = heights.mean(axis=1), np.nan_to_num(np.nanmedian(heights.std(axis=1)))
         # A low chain may be in a wide mode, so its spread counts too.
-        spreads = np.sqrt(points.reshape(count, _STOPS, -1).var(axis=1) + target.discrete / 12)
-        mass = np.nan_to_num(level + np.log(spreads + 1e-300).sum(axis=1), nan=-np.inf)
-    margin = 3 * wobble + 10
+        spreads = np.sqrt(
+            points.reshape(count, _STOPS, -1).var(axis=1) + target.discrete * _STEP_VARIANCE
+        )
+        mass = np.nan_to_num(level + np.log(spreads + TINY).sum(axis=1), nan=-np.inf)
+    margin = _WOBBLES * wobble + _MARGIN
     good = list(np.flatnonzero((level >= level.max() - margin) | (mass >= mass.max() - margin)))
     centres = states.mean(axis=1) / (
-        np.median(states.std(axis=1), axis=0) + 1e-3 * states.std(axis=(0, 1)) + 1e-300
+        np.median(states.std(axis=1), axis=0) + _AMONG * states.std(axis=(0, 1)) + TINY
     )
     order = [max(good, key=lambda i: level[i])]
     while len(order) < len(good):
@@ -53,40 +56,3 @@ def pilot_chains(sweep: Sweep, chains: int, rng: np.random.Generator) -> list[Ch
         state = density.free(by_variable(density, chosen[len(chosen) % len(order)].state[None]))[0]
         chosen.append(Chain(sweep, state, stream))
     return chosen
-
-
-def pilot_check(density: Density, pilots: list[Chain], states: Array) -> Check:
-    """Whether any pilot chain that was left behind lies far outside the main chains' range."""
-    main = density.free(by_variable(density, states))
-    left = density.free(by_variable(density, np.array([pilot.state for pilot in pilots])))
-    scale = np.maximum(main.std(axis=0), density.target.discrete) + 1e-300
-    gaps = (np.maximum(left - main.max(axis=0), main.min(axis=0) - left) / scale).max(axis=0)
-    labels = [v for v in density.discrete if v.family == "Categorical" and v.size > 1]
-    gaps[density.target.mask(labels)] = 0  # their values are names, with no distance between them
-    worst = max(float(gaps.max()), 0.0)
-    name = density.target.names(np.argmax(gaps))[0]
-    message = f"a chain started from the prior settled at another mode in {name}"
-    message = (
-        message if worst > _FAR else f"{len(pilots)} chains from the prior settled in one place"
-    )
-    return Check(
-        "other modes",
-        worst <= _FAR,
-        worst,
-        _FAR,
-        message,
-        "identify the modes by ordering or by priors",
-    )
-
-
-def movement_checks(density: Density, values: list[Array]) -> list[Check]:
-    """A discrete variable that never moves may be certain, or held by a constraint on its elements.
-
-    The search for modes tells which if the variable can be summed out; otherwise nothing does.
-    """
-    pairs = zip(density.variables, values, strict=True)
-    still = [v.name for v, x in pairs if v.discrete and (x == x[0]).all()]
-    if not still or reduced_of(density).is_marginal:
-        return []
-    message = f"{still[0]} never moved, and may be unable to one element at a time"
-    return [Check("movement", None, 0, 1, message, "write it as elements that can change alone")]

@@ -2,21 +2,35 @@
 
 import numbers
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pymc as pm
 
+from pplkit.cache import cached
 from pplkit.checks.accuracy import LABEL_SD, Columns
+from pplkit.checks.model import density_check, existence_check
+from pplkit.checks.verdict import Check, Checks
 from pplkit.clock import Stopwatch, progress
+from pplkit.density.agreement import MismatchError, compare_with_pymc, probe_count, with_start
 from pplkit.density.model import Density, density_of, resolve
-from pplkit.density.node import Array
-from pplkit.errors import InputError, TooLargeError, UntrustedFitWarning
-from pplkit.methods.posterior import Posterior
-from pplkit.results.checks import Check, Checks
+from pplkit.errors import (
+    DiscreteVariableError,
+    ImproperPosteriorError,
+    InputError,
+    NotApplicableError,
+    NotConjugateError,
+    TooLargeError,
+    UntrustedFitWarning,
+)
+from pplkit.geometry.bulk import about_start
+from pplkit.numerics.arrays import Array, evenly
+from pplkit.results.draws import Draws
 from pplkit.results.fit import Evidence, Fit, Gaussian
 from pplkit.results.naming import Naming
+from pplkit.results.posterior import Posterior
 
 type Seed = int | np.random.Generator | np.random.RandomState | Sequence[int] | None
 type Names = Sequence[str] | str | None
@@ -52,74 +66,65 @@ def generator(seed: Seed) -> np.random.Generator:
         ) from error
 
 
+@dataclass(frozen=True, eq=False)
 class Run:
-    """One call of a method: the model, the options that all methods share, and the clock."""
+    """One call of a method: the model, the options that all methods share, and the clock.
 
-    def __init__(
-        self,
+    Attributes
+    ----------
+    draws : int or None
+        How many were asked for. If None, a sampler starts with `least_draws` in each chain.
+    chosen : bool
+        Whether `var_names` were given, and so are all that is promised.
+    precision : float
+        Importance sampling aims at that many times less Monte Carlo error than the promise needs.
+    """
+
+    model: pm.Model
+    density: Density
+    naming: Naming
+    rng: np.random.Generator
+    clock: Stopwatch
+    draws: int | None
+    var_names: tuple[str, ...]
+    chosen: bool
+    least_draws: int = 1000
+    precision: float = 1.0
+
+    @classmethod
+    def of(
+        cls,
         model: pm.Model | None,
         random_seed: Seed = None,
         draws: int | None = None,
         var_names: Names = None,
         density: Density | None = None,
-    ) -> None:
-        self.clock = Stopwatch()
-        self.model = resolve(model)
-        self.rng = generator(random_seed)
-        self.draws = None if draws is None else whole_number("draws", draws, 1)
-        self.density = density = density or density_of(self.model)
+    ) -> "Run":
+        """From a user's arguments. Bad ones and impossible data are refused before any work."""
+        clock, model, rng = Stopwatch(), resolve(model), generator(random_seed)
+        draws = None if draws is None else whole_number("draws", draws, 1)
+        density = density or density_of(model)
         shapes = {name: value.shape for name, value in density.quantities.items()}
-        coords = {
-            dim: tuple(values) for dim, values in self.model.coords.items() if values is not None
-        }
-        self.naming = Naming(shapes, dict(self.model.named_vars_to_dims), coords)
-        self.least_draws = 1000  # what a sampler starts with, in each chain, if `draws` is None
-        self._free = {v.name for v in density.variables}
-        self.chosen = var_names is not None
-        self.var_names = self._var_names(var_names)
-        self.require_room(self.draws or DEFAULT_DRAWS, self.var_names)
-        _ = density.start  # refuses impossible data before any work is done
-
-    def _var_names(self, wanted: Names) -> tuple[str, ...]:
-        known = self.density.watch
-        if wanted is None:
-            return tuple(
-                name
-                for name in known
-                if name in self._free or self.naming.size(name) <= MAX_EXPANDED
-            )
-        names = tuple(dict.fromkeys([wanted] if isinstance(wanted, str) else wanted))
-        unknown = [name for name in names if name not in known]
-        if unknown or not names:
-            raise InputError(
-                f"var_names must name free variables or Deterministics ({', '.join(known)}); "
-                f"got {unknown or 'none'}."
-            )
-        return names
+        coords = {dim: tuple(values) for dim, values in model.coords.items() if values is not None}
+        naming = Naming(shapes, dict(model.named_vars_to_dims), coords)
+        names = _var_names(density, var_names)
+        require_room(draws or DEFAULT_DRAWS, {name: naming.size(name) for name in names})
+        return cls(
+            model, with_start(density), naming, rng, clock, draws, names, var_names is not None
+        )
 
     def seed(self) -> int:
         return int(self.rng.integers(2**63))
 
-    def count(self) -> int:
-        """How many independent draws to put in `idata`."""
-        count = self.draws or DEFAULT_DRAWS
-        self.require_room(count, [*self.var_names, *(v.name for v in self.density.variables)])
-        return count
+    def sizes(self) -> dict[str, int]:
+        """Of all that a draw holds: the free variables and `var_names`."""
+        names = (*self.var_names, *(v.name for v in self.density.variables))
+        return {name: self.naming.size(name) for name in names}
 
-    def require_room(self, rows: int, names: Iterable[str]) -> None:
-        sizes = {name: self.naming.size(name) for name in names}
-        if rows * sum(sizes.values()) > MAX_STORED:
-            raise TooLargeError(
-                f"{rows:,} draws of {sum(sizes.values()):,} elements, mostly "
-                f"{max(sizes, key=sizes.__getitem__)}, "
-                f"are past the limit of {MAX_STORED:,} stored numbers. Ask for fewer draws, or use "
-                "pk.gibbs with var_names, which stores only those."
-            )
-
-    def columns(self, moments: Array, names: Iterable[str] | None = None) -> Columns:
-        """The watched columns of `names`, or of everything."""
-        density = self.density
-        found = [(name, *density.columns[name]) for name in names or density.watch]
+    def columns(self, moment_counts: Array, names: Iterable[str] | None = None) -> Columns:
+        """The promised columns of `names`, or of everything."""
+        density, free = self.density, {v.name for v in self.density.variables}
+        found = [(name, *density.columns[name]) for name in names or density.promised]
         sizes = [elements.size for _, _, elements in found]
         owners, elements = (
             np.repeat(np.arange(len(found)), sizes),
@@ -130,21 +135,30 @@ class Run:
             not density.dtypes[name].startswith("float") for name, _, _ in found
         ]
         floor = np.where(indicator | (discrete & (np.array(sizes) > _FEW_LABELS)), LABEL_SD, 0.0)
-        derived = np.array([name not in self._free for name, _, _ in found])
+        derived = np.array([name not in free for name, _, _ in found])
         unwanted = derived & self.chosen & [name not in self.var_names for name, _, _ in found]
         return Columns(
             lambda i: self.naming.label(found[owners[i]][0], elements[i]),
             np.where(unwanted, np.inf, floor)[owners],
             discrete[owners],
-            np.where(unwanted[owners], 2, np.concatenate([moments[part] for _, part, _ in found])),
+            np.where(
+                unwanted[owners], 2, np.concatenate([moment_counts[part] for _, part, _ in found])
+            ),
             derived[owners],
         )
 
-    def posterior(self, moments: Array | None = None, **parts: Any) -> Posterior:
-        names = self.var_names if self.chosen else tuple(self.density.watch)
-        if moments is None:
-            moments = np.full(sum(size for _, size in self.density.watch.values()), 2)
-        return Posterior(self.model, self.density, self.naming, names, moments, **parts)
+    def posterior(
+        self, moment_counts: Array | None, make_draws: Callable[[int], Draws], **parts: Any
+    ) -> Posterior:
+        """If `moment_counts` is None, every mean and sd is finite."""
+        names = self.var_names if self.chosen else tuple(self.density.promised)
+        counts = np.full(self.density.promised_size, 2) if moment_counts is None else moment_counts
+        count = self.draws or DEFAULT_DRAWS
+        if not parts.get("is_chain"):  # a sampler has seen to its own room
+            require_room(count, self.sizes())
+        return Posterior(
+            self.model, self.density, self.naming, names, count, counts, make_draws, **parts
+        )
 
     def finish(
         self,
@@ -154,15 +168,23 @@ class Run:
         evidence: Evidence | None = None,
         gaussian: Gaussian | None = None,
         elbo: Array | None = None,
+        values: Sequence[Array] | None = None,
     ) -> Fit:
+        """The fit, with the checks that every one carries.
+
+        `values` are draws of every free variable, if the posterior does not keep them all.
+        """
+        density, count = self.density, probe_count(self.density)
+        values = posterior.make_draws(count).free if values is None else values
+        points = density.free([evenly(x, count) for x in values])
+        agreement = density_check(compare_with_pymc(density, points), density.native)
+        checks = Checks([*checks, existence_check(), agreement])
         self.clock.lap("check")
-        seconds = dict(self.clock.seconds)
         return Fit(
             method,
-            Checks(checks),
-            seconds,
+            checks,
+            dict(self.clock.seconds),
             self.var_names,
-            self.naming,
             posterior,
             evidence,
             gaussian,
@@ -170,10 +192,55 @@ class Run:
         )
 
 
-def named_method(name: str, progressbar: bool, work: Callable[[], Fit]) -> Fit:
+def _var_names(density: Density, wanted: Names) -> tuple[str, ...]:
+    known, free = density.promised, {v.name for v in density.variables}
+    if wanted is None:
+        return tuple(n for n in known if n in free or density.quantities[n].size <= MAX_EXPANDED)
+    names = tuple(dict.fromkeys([wanted] if isinstance(wanted, str) else wanted))
+    unknown = [name for name in names if name not in known]
+    if unknown or not names:
+        raise InputError(
+            f"var_names must name free variables or Deterministics ({', '.join(known)}); "
+            f"got {unknown or 'none'}."
+        )
+    return names
+
+
+def require_room(rows: int, sizes: Mapping[str, int]) -> None:
+    """Refuse to store that many draws of quantities of these sizes, if they would not fit."""
+    if rows * sum(sizes.values()) > MAX_STORED:
+        raise TooLargeError(
+            f"{rows:,} draws of {sum(sizes.values()):,} elements, mostly "
+            f"{max(sizes, key=sizes.__getitem__)}, are past the limit of {MAX_STORED:,} stored "
+            "numbers. Ask for fewer draws, or use pk.gibbs with var_names, which stores only those."
+        )
+
+
+def with_fallback[T](work: Callable[[Run], T], run: Run) -> T:
+    """Do the work, and again on PyTensor's own function if our log density is not PyMC's."""
+    run = replace(run, density=run.density.instead or run.density)
+    try:
+        try:
+            return work(run)
+        except (DiscreteVariableError, NotConjugateError, TooLargeError):
+            raise  # these follow from the graph alone
+        except (ImproperPosteriorError, NotApplicableError):
+            # The true cause may be our own density, or an error in the model's code.
+            _compare_about_start(run.density)
+            raise
+    except MismatchError:
+        return with_fallback(work, run)
+
+
+@cached
+def _compare_about_start(density: Density) -> None:
+    compare_with_pymc(density, about_start(density, probe_count(density)))
+
+
+def named_method(name: str, progressbar: bool, work: Callable[[Run], Fit], run: Run) -> Fit:
     """Run a method that the user asked for by name: show progress, and warn once if untrusted."""
     with progress(name, progressbar):
-        fit = work()
+        fit = with_fallback(work, run)
     if not fit.trusted:
         warnings.warn(f"{name}: {fit.verdict}", UntrustedFitWarning, stacklevel=3)
     return fit

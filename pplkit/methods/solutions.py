@@ -8,17 +8,22 @@ from typing import Any
 import numpy as np
 from scipy import special, stats
 
-from pplkit.checks.modes import modes_of
-from pplkit.density.node import Array, Node, const
-from pplkit.density.program import Program
-from pplkit.density.variable import Bijection, Variable
-from pplkit.methods.curves import Integrated
-from pplkit.methods.lattice import Lattice
-from pplkit.methods.patches import find_patches, walls
-from pplkit.methods.posterior import Draws, Stratified
-from pplkit.results.checks import Check
+from pplkit.checks.verdict import Check
+from pplkit.density.variable import Variable
+from pplkit.geometry.modes import modes_of
+from pplkit.geometry.patches import find_patches
+from pplkit.geometry.walls import walls
+from pplkit.graph.evaluators.program import Program
+from pplkit.graph.node import Node, const
+from pplkit.graph.ops import elementwise as fn
+from pplkit.methods.lattice import MAX_DIM, Lattice
+from pplkit.numerics.arrays import TINY, Array, weighted_moments
+from pplkit.numerics.bijection import Bijection
+from pplkit.numerics.curves import Integrated
+from pplkit.numerics.laws import Law, Mapped, Mixed, Named, mapped_normal
+from pplkit.numerics.stratified import Stratified
+from pplkit.results.draws import Draws
 from pplkit.results.fit import Evidence
-from pplkit.results.laws import Law, Mapped, Mixed, Named, mapped_normal, weighted_moments
 from pplkit.structure.collapse import Collapsed
 from pplkit.structure.conditionals import Conjugate
 from pplkit.structure.families import Wishart, WithMarginals
@@ -29,6 +34,13 @@ MAX_ERROR = 0.01
 _MAX_MIXTURE = 40_000_000
 # Longer Deterministics are summarised from draws.
 _MAX_ANALYTIC = 5000
+# The most digits, of 16, that a closed form may lose: three are enough for the promise.
+_MAX_LOST = 13
+# A variance is in proportion to the model's to this accuracy, and a mean fixed to this many sds.
+_PROPORTIONAL, _FIXED = 1e-8, 1e-6
+# Mixtures leave out the points that can change no digit that the rule gets right: those below
+# this share, or below this one in three dimensions.
+_IRRELEVANT, _IRRELEVANT_IN_3D = 1e-17, 1e-10
 
 
 class Solution(ABC):
@@ -75,7 +87,7 @@ class Solution(ABC):
     def normal_law(self, mean: Node, variance: Node, size: int) -> Law | None:
         return self.mixture(
             [(mean, size), (variance, size)],
-            lambda m, v: (stats.norm, {"loc": m, "scale": np.sqrt(np.maximum(v, 1e-300))}),
+            lambda m, v: (stats.norm, {"loc": m, "scale": np.sqrt(np.maximum(v, TINY))}),
         )
 
     def law(self, name: str, sample: Callable[[], Draws]) -> Law | None:
@@ -99,11 +111,11 @@ class Solution(ABC):
 
     def affine_law(self, node: Node, size: int) -> Law | None:
         """Of an expression that is affine in a normal block, or the exp or inverse logit of one."""
-        if node.is_map("exp", "sigmoid"):
+        if node.op in (fn.exp, fn.sigmoid):
             inner = self.affine_law(node.args[0], size)
             if not isinstance(inner, Named) or inner.family != "Normal":
                 return None
-            upper = np.full(size, np.inf if node.is_map("exp") else 1.0)
+            upper = np.full(size, np.inf if node.op is fn.exp else 1.0)
             return mapped_normal(*inner.moments(), Bijection(np.zeros(size), upper))
         found = self.collapsed.normal_moments(node, size)
         return self.normal_law(*found, size) if found else None
@@ -144,7 +156,12 @@ class ClosedForm(Solution):
         )
         return [
             Check(
-                "closed form", lost <= 13, abs(lost), 13, message, "centre and scale the predictors"
+                "closed form",
+                lost <= _MAX_LOST,
+                abs(lost),
+                _MAX_LOST,
+                message,
+                "centre and scale the predictors",
             )
         ]
 
@@ -179,8 +196,8 @@ class ClosedForm(Solution):
         means, variances = self.collapsed.evaluate([(mean, size), (variance, size)], points)
         sd = np.sqrt(variances[0])
         if not (
-            np.allclose(variances[1], 4 * variances[0], rtol=1e-8, atol=0)
-            and (np.abs(means[1] - means[0]) < 1e-6 * sd).all()
+            np.allclose(variances[1], 4 * variances[0], rtol=_PROPORTIONAL, atol=0)
+            and (np.abs(means[1] - means[0]) < _FIXED * sd).all()
         ):
             return None
         return Named(stats.t, df=2 * self.scale.parameters[0].data, loc=means[0], scale=sd)
@@ -189,13 +206,12 @@ class ClosedForm(Solution):
 class Quadrature(Solution):
     """The variables that are left are integrated on a lattice, or summed."""
 
-    def __init__(self, collapsed: Collapsed, moments: Array) -> None:
+    def __init__(self, collapsed: Collapsed, moment_counts: Array) -> None:
         super().__init__(collapsed)
         self.target = target = collapsed.target
         patches = find_patches(self.density, target)
-        self.lattice = lattice = Lattice(target, patches, walls(target, patches), moments)
-        # Mixtures leave out the points that can change no digit that the rule gets right.
-        used = lattice.relevance > (1e-10 if lattice.dim == 3 else 1e-17)
+        self.lattice = lattice = Lattice(target, patches, walls(target, patches), moment_counts)
+        used = lattice.relevance > (_IRRELEVANT_IN_3D if lattice.dim == MAX_DIM else _IRRELEVANT)
         self.points, self.weights = (
             lattice.points[used],
             lattice.weights[used] / lattice.weights[used].sum(),
@@ -217,7 +233,7 @@ class Quadrature(Solution):
                 "use pk.fit",
             )
         ]
-        complete = bool(self.density.discrete) or modes_of(self.density, self.target).complete
+        complete = bool(self.density.discrete) or modes_of(self.target, self.density).complete
         count = len(self.lattice.centres)
         message = (
             f"each of the {count} modes found was integrated"

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 
 from pplkit.errors import InputError
+from pplkit.numerics.arrays import Array
 from pplkit.report import figures
 from pplkit.report.diagnostics import chain_figures
 from pplkit.report.page import Block, Figure, Heading, Table, Text
-from pplkit.results.laws import Array
+from pplkit.results.comparison import Measurements
 
 # With more elements than these, only the worst are shown.
 _TABLE_ELEMENTS, _PANELS, _DIAGNOSED = 3, 6, 3
@@ -41,7 +42,7 @@ class _Element:
 
 
 def _worst_elements(
-    comparison: Any, count: int, names: Sequence[str] | None = None
+    comparison: Measurements, count: int, names: Sequence[str] | None = None
 ) -> dict[str, tuple[str, int]]:
     """By label, the variable and position of the worst elements, in the model's order."""
     naming = next(iter(comparison.fits.values())).naming
@@ -75,7 +76,7 @@ def _spread(errors: pd.Series, variables: pd.Series, count: int) -> pd.Index:
     )
 
 
-def densities(comparison: Any, names: Sequence[str] | None = None) -> Any:
+def densities(comparison: Measurements, names: Sequence[str] | None = None) -> Any:
     if not comparison.fits:
         raise InputError("No method applied, so there is nothing to plot.")
     elements = {}
@@ -99,7 +100,7 @@ def _fixed(values: Any, digits: int) -> list[str]:
     ]
 
 
-def _verdicts(comparison: Any) -> Table:
+def _verdicts(comparison: Measurements) -> Table:
     worst = comparison.worst
     verdicts = np.where(worst.trusted, "trusted", worst.verdict)
     return Table(
@@ -114,7 +115,7 @@ def _verdicts(comparison: Any) -> Table:
     )
 
 
-def _errors(comparison: Any) -> list[Block]:
+def _errors(comparison: Measurements) -> list[Block]:
     table = comparison.table[comparison.table.method.isin(comparison.fits)]
     count = table.variable.nunique()
     note = (
@@ -177,7 +178,7 @@ def _errors(comparison: Any) -> list[Block]:
     return blocks
 
 
-def _diagnostics(comparison: Any) -> list[Block]:
+def _diagnostics(comparison: Measurements) -> list[Block]:
     blocks: list[Block] = []
     traces = {name: fit.elbo for name, fit in comparison.fits.items() if fit.elbo is not None}
     if traces:
@@ -217,7 +218,9 @@ def _diagnostics(comparison: Any) -> list[Block]:
 
 
 def comparison_blocks(
-    comparison: Any, replicates: tuple[str, dict[str, tuple[Array, Array]]], diagnostics: bool
+    comparison: Measurements,
+    replicates: tuple[str, dict[str, tuple[Array, Array]]],
+    diagnostics: bool,
 ) -> list[Block]:
     blocks: list[Block] = [
         Heading("Verdicts"),

@@ -9,8 +9,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 
+from pplkit.numerics.arrays import Array
 from pplkit.report.figures import WIDTH, literal
-from pplkit.results.laws import Array
 
 
 def _tree(group: str, draws: Mapping[str, Array], **others: Any) -> Any:

@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pplkit.errors import InputError, TooLargeError
-from pplkit.results.checks import Checks
-from pplkit.results.laws import Array
+from pplkit.checks.verdict import Checks
+from pplkit.density.interface import MAX_DENSE
+from pplkit.errors import InputError, PplkitError, TooLargeError
+from pplkit.numerics.arrays import Array
+from pplkit.numerics.normal import Normal
 from pplkit.results.marginal import Marginal
 from pplkit.results.naming import Naming
+from pplkit.results.posterior import Posterior
 
 _ROWS_SHOWN = 20
-_MAX_MATRIX = 5000
 
 
 class UnknownVariableError(InputError, KeyError):
@@ -72,38 +74,39 @@ class Gaussian:
     """
 
     labels: list[str]
-    mean: Array
     scale: str
-    _root: Array = field(repr=False)
-    _precision: Array | None = field(default=None, repr=False)
+    _normal: Normal = field(repr=False)
     mass_outside: float = 0.0
     _response: Callable[[], Array | None] | None = field(default=None, repr=False)
 
-    def __post_init__(self) -> None:
-        self.mean.flags.writeable = False
+    @property
+    def mean(self) -> Array:
+        view = self._normal.mean.view()
+        view.flags.writeable = False
+        return view
 
     @property
     def sd(self) -> Array:
-        return self._root.copy() if self._root.ndim == 1 else np.linalg.norm(self._root, axis=1)
+        return self._normal.sd.copy()
 
     @property
     def cov(self) -> Array:
-        return self._diagonal(2) if self._root.ndim == 1 else self._root @ self._root.T
+        return self._with_matrices().cov
 
     @property
     def precision(self) -> Array:
-        if self._precision is not None:
-            return self._precision.copy()
-        if self._root.ndim == 1:
-            return self._diagonal(-2)
-        square = self._root.shape[0] == self._root.shape[1]
-        inverse = np.linalg.inv(self._root) if square else np.linalg.pinv(self._root)
-        return inverse.T @ inverse
+        return self._with_matrices().precision
 
-    def _diagonal(self, power: float) -> Array:
-        if self._root.size > _MAX_MATRIX:
-            raise TooLargeError(f"This matrix is diagonal and {self._root.size:,} wide: use .sd.")
-        return np.diag(self._root**power)
+    def _with_matrices(self) -> Normal:
+        if self._normal.is_diagonal and self._normal.dim > MAX_DENSE:
+            raise TooLargeError(f"This matrix is diagonal and {self._normal.dim:,} wide: use .sd.")
+        return self._normal
+
+    def __repr__(self) -> str:
+        return (
+            f"Gaussian(labels={self.labels!r}, mean={self.mean!r}, scale={self.scale!r}, "
+            f"mass_outside={self.mass_outside!r})"
+        )
 
     @cached_property
     def linear_response_sd(self) -> Array | None:
@@ -144,12 +147,15 @@ class Fit:
     checks: Checks
     seconds: Mapping[str, float]
     var_names: tuple[str, ...]
-    naming: Naming
-    source: Any  # makes the marginals and the draws when they are first asked for
+    source: Posterior  # makes the marginals and the draws when they are first asked for
     evidence: Evidence | None = None
     gaussian: Gaussian | None = None
     elbo: Array | None = None
     attempts: tuple[Attempt, ...] = ()
+
+    @property
+    def naming(self) -> Naming:
+        return self.source.naming
 
     @property
     def trusted(self) -> bool:
@@ -251,3 +257,21 @@ class Fit:
             f"<p>{'<br>'.join(map(html.escape, self._notes(_ROWS_SHOWN)))}</p>"
             f"<details><summary>Checks</summary>{self.checks.table().to_html()}</details>"
         )
+
+
+class NoTrustedFitError(PplkitError):
+    """No method passed its checks.
+
+    Attributes
+    ----------
+    best : Fit or None
+        The attempt that came closest, if any method ran to the end.
+    attempts : tuple of Attempt
+        What was tried, and why it was passed over.
+    """
+
+    def __init__(
+        self, message: str, best: Fit | None = None, attempts: tuple[Attempt, ...] = ()
+    ) -> None:
+        super().__init__(message)
+        self.best, self.attempts = best, attempts

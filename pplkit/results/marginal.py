@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pplkit.errors import InputError
-from pplkit.results.laws import Array, Law
+from pplkit.numerics.arrays import Array
+from pplkit.numerics.laws import Law
 
 
 class Marginal:

@@ -5,16 +5,23 @@ from functools import cached_property
 
 import numpy as np
 
+from pplkit.cache import cached
 from pplkit.density.model import Density
-from pplkit.density.node import Array, ancestry, const
 from pplkit.density.variable import Variable
-from pplkit.structure.conditionals import Conditional, Conjugate, Gaussian
+from pplkit.graph.node import ancestry, const
+from pplkit.graph.ops.moves import Gather, Take
+from pplkit.numerics.arrays import Array
+from pplkit.structure.conditionals import Conditional, Conjugate, NormalBlock
 from pplkit.structure.factors import Factor, Piece, factor_of
 from pplkit.structure.links import LinkError, power_link, prove_affine
 from pplkit.structure.rules import PRIORS, RULES, WHOLE_SUPPORT
 
 # A conditional must match the model's log density to this share of the terms' size.
 _AGREEMENT = 1e-8
+# It is tried at this many points of positive density, found among steps of these lengths.
+_POINTS, _REACHES = 3, np.geomspace(1, 1e-6, 12)[:, None]
+# A variable with no transform to keep it in its support is moved by this factor.
+_SHRUNK = 0.7
 
 
 class Structure:
@@ -57,7 +64,7 @@ class Structure:
         pieces = self.pieces([variable])
         try:
             if family == "Normal":
-                return self.verified(Gaussian([variable], pieces))
+                return self.verified(NormalBlock([variable], pieces))
             return self.verified(Conjugate(variable, family, pieces))
         except LinkError as error:
             raise LinkError(f"its conditional involves {error}") from error
@@ -66,14 +73,14 @@ class Structure:
     def _points(self) -> list[Array]:
         """A few values of every variable at which the model has positive density."""
         target, rng = self.density.target, np.random.default_rng(0)
-        reach = np.geomspace(1, 1e-6, 12)[:, None]
-        points = target.start + reach * rng.standard_normal((12, target.dim))
+        count = len(_REACHES)
+        points = target.start + _REACHES * rng.standard_normal((count, target.dim))
         for v in self.density.discrete:  # neighbours of the start, tried a few at a time
             start = self.density.start[v]
-            moved = rng.random((12, v.size)) < np.linspace(1, 0, 12)[:, None] ** 2
+            moved = rng.random((count, v.size)) < np.linspace(1, 0, count)[:, None] ** 2
             points[:, target.slices[v]] = start + moved * np.where(start > 0, -1, 1)
         points = np.vstack([points, target.start])
-        return self.density.natural(points[np.isfinite(target.logp(points))][:3])
+        return self.density.natural(points[np.isfinite(target.logp(points))][:_POINTS])
 
     def verified[C: Conditional](self, conditional: C) -> C:
         """The conditional, if it changes with its variables exactly as the model's density does."""
@@ -87,8 +94,8 @@ class Structure:
             v = density.variables[i]
             if v in conditional.variables and (v.transform or conditional.name == "Normal"):
                 moved[i] = values
-            elif v in conditional.variables:  # with no transform to keep it in its support
-                moved[i] = moved[i] * (1 if conditional.name == "Dirichlet" else 0.7)
+            elif v in conditional.variables:
+                moved[i] = moved[i] * (1 if conditional.name == "Dirichlet" else _SHRUNK)
         (model, ours), (model_after, ours_after) = program(*self._points), program(*moved)
         with np.errstate(invalid="ignore"):
             size = 1 + np.abs(model) + np.abs(model_after) + np.abs(ours)
@@ -98,9 +105,9 @@ class Structure:
         return conditional
 
     @cached_property
-    def gaussian_blocks(self) -> list[Gaussian]:
+    def normal_blocks(self) -> list[NormalBlock]:
         """The normal variables, in as few jointly normal groups as a greedy search finds."""
-        normal = [v for v, found in self.conditionals.items() if isinstance(found, Gaussian)]
+        normal = [v for v, found in self.conditionals.items() if isinstance(found, NormalBlock)]
         groups: list[list[Variable]] = []
         for variable in sorted(normal, key=lambda v: -v.size):
             group = next((g for g in groups if self._jointly_affine([*g, variable])), None)
@@ -115,17 +122,16 @@ class Structure:
         nodes = {v.node for v in variables}
         sides = [side for piece in self.pieces(variables) for side in (piece.arg, piece.other)]
         return not any(
-            (node.is_map("mul") or node.kind == "matmul")
-            and all(not nodes.isdisjoint(arg.sources) for arg in node.args)
+            node.op.bilinear and all(not nodes.isdisjoint(arg.sources) for arg in node.args)
             for node in ancestry(sides, through=nodes)
         )
 
-    def _blocks(self, group: list[Variable]) -> list[Gaussian]:
-        alone = [c for v in group if isinstance(c := self.conditionals[v], Gaussian)]
+    def _blocks(self, group: list[Variable]) -> list[NormalBlock]:
+        alone = [c for v in group if isinstance(c := self.conditionals[v], NormalBlock)]
         if len(group) == 1:
             return alone
         try:
-            return [self.verified(Gaussian(group, self.pieces(group)))]
+            return [self.verified(NormalBlock(group, self.pieces(group)))]
         except LinkError:
             return alone
 
@@ -157,7 +163,7 @@ def _proved_link(variable: Variable, family: str, child: Factor) -> str:
         if rule.link == "affine":
             chosen = prove_affine(node, x)
             moves = all(
-                n.kind in ("input", "gather", "take") for n in ancestry([node], through=[x])
+                n is x or isinstance(n.op, Gather | Take) for n in ancestry([node], through=[x])
             )
             kind = "identity" if moves else "affine"
         else:
@@ -171,7 +177,6 @@ def _proved_link(variable: Variable, family: str, child: Factor) -> str:
     return f"{where} ({kind}{', selected' if chosen else ''})"
 
 
+@cached
 def structure_of(density: Density) -> Structure:
-    if "structure" not in density.memo:
-        density.memo["structure"] = Structure(density)
-    return density.memo["structure"]
+    return Structure(density)

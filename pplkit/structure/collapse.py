@@ -5,18 +5,24 @@ from functools import cached_property
 
 import numpy as np
 
-from pplkit.density.algebra import apply, switch
-from pplkit.density.node import Array, Node, const
-from pplkit.density.program import Program
-from pplkit.density.rewrite import substitute
-from pplkit.density.target import Target
+from pplkit.cache import cached
+from pplkit.density.target import GraphTarget
+from pplkit.graph.evaluators.program import Program
+from pplkit.graph.node import Node, const
+from pplkit.graph.ops import elementwise as fn
+from pplkit.graph.rewrite import substitute
+from pplkit.numerics.arrays import Array
 from pplkit.structure.analysis import Structure
-from pplkit.structure.conditionals import Conditional, Conjugate, Gaussian
+from pplkit.structure.conditionals import Conditional, Conjugate, NormalBlock
 from pplkit.structure.families import Gamma, InverseGamma, WithMarginals
 from pplkit.structure.links import Affine, LinkError, affine_link
 
 # A pivot below this share of its diagonal element is all rounding error.
 _UNSOUND = 1e-14
+# Within this factor of that, few digits survive.
+_NEARLY = 100
+# Terms are in proportion to a precision if they are so at this factor from it, to this accuracy.
+_FAR, _PROPORTIONAL = 2.0**40, 1e-10
 
 
 class Collapsed:
@@ -25,14 +31,14 @@ class Collapsed:
     def __init__(self, structure: Structure) -> None:
         self.structure, self.density = structure, structure.density
         others = [c for c in structure.conditionals.values() if isinstance(c, Conjugate)]
-        candidates: list[Conditional] = [*filter(_factorises, structure.gaussian_blocks), *others]
+        candidates: list[Conditional] = [*filter(_factorises, structure.normal_blocks), *others]
         self.conditionals: list[Conditional] = []
         for candidate in sorted(candidates, key=lambda c: -sum(v.free.size for v in c.variables)):
             if not any(_reads(candidate, c) or _reads(c, candidate) for c in self.conditionals):
                 self.conditionals.append(candidate)
         self.owner = {v: c for c in self.conditionals for v in c.variables}
         self.rest = [v for v in self.density.variables if v not in self.owner]
-        self.blocks = [c for c in self.conditionals if isinstance(c, Gaussian)]
+        self.blocks = [c for c in self.conditionals if isinstance(c, NormalBlock)]
 
     @cached_property
     def centres(self) -> dict[Node, Node]:
@@ -46,7 +52,7 @@ class Collapsed:
     def soundness(self) -> Node:
         out = const(1)
         for block in self.blocks:
-            out = apply("minimum", out, block.factorisation.soundness)
+            out = fn.minimum(out, block.factorisation.soundness)
         return out
 
     @cached_property
@@ -54,11 +60,11 @@ class Collapsed:
         """The marginal density of the rest: the joint over the conditional, at any one point."""
         (joint,) = substitute([self.density.logp], self.centres)
         marginal = joint - sum((c.log_density_at_centre() for c in self.conditionals), const(0))
-        return switch(apply("lt", _UNSOUND, self.soundness), marginal, -np.inf)
+        return fn.switch(fn.lt(_UNSOUND, self.soundness), marginal, -np.inf)
 
     @cached_property
-    def target(self) -> Target:
-        """Watched values are taken one conditional sd off centre, so that they show its growth."""
+    def target(self) -> GraphTarget:
+        """Promised values are taken one conditional sd off centre, so that they show its growth."""
         shifted = dict(self.centres)
         for block in self.blocks:
             for v in block.variables:
@@ -89,14 +95,14 @@ class Collapsed:
     def unsound_share(self, points: Array, weights: Array) -> float:
         """The weight on points where few digits survive; the mass beyond them may be lost too."""
         return float(
-            weights @ (self.evaluate([(self.soundness, 1)], points)[0][:, 0] < 100 * _UNSOUND)
+            weights @ (self.evaluate([(self.soundness, 1)], points)[0][:, 0] < _NEARLY * _UNSOUND)
         )
 
     def normal_moments(self, node: Node, size: int) -> tuple[Node, Node] | None:
         """The conditional mean and variance of an expression that is affine in one normal block."""
         used = {self.owner[v] for x in node.sources if (v := self.density.by_node[x]) in self.owner}
         block = used.pop() if len(used) == 1 else None
-        if not isinstance(block, Gaussian):
+        if not isinstance(block, NormalBlock):
             return None
         try:
             link: Affine = affine_link(node, block.offsets).widened(size)
@@ -119,7 +125,7 @@ class Collapsed:
         if (
             self.rest[0].size > 1
             or len(dependent) != 1
-            or not isinstance(block := dependent[0], Gaussian)
+            or not isinstance(block := dependent[0], NormalBlock)
         ):
             return None
         # The terms are affine in the precision, so two values show if they are proportional.
@@ -133,9 +139,11 @@ class Collapsed:
             (shape, 1),
             (rate, 1),
         ]
-        values = np.array([[1.0], [2.0**-40 if conditional.name == "Gamma" else 2.0**40]])
+        values = np.array([[1.0], [1 / _FAR if conditional.name == "Gamma" else _FAR]])
         *terms, shapes, rates = Program([x], outputs)(values)
-        if not all(np.allclose(term[1] * 2.0**40, term[0], rtol=1e-10, atol=0) for term in terms):
+        if not all(
+            np.allclose(term[1] * _FAR, term[0], rtol=_PROPORTIONAL, atol=0) for term in terms
+        ):
             return None
         family = Gamma if conditional.name == "Gamma" else InverseGamma
         return family(self.rest[0].shape, [const(shapes[0] - block.dim / 2), const(rates[0])])
@@ -145,15 +153,13 @@ def _reads(a: Conditional, b: Conditional) -> bool:
     return any(v.node in a.sources for v in b.variables)
 
 
-def _factorises(block: Gaussian) -> bool:
+def _factorises(block: NormalBlock) -> bool:
     try:
         return bool(block.factorisation)
     except LinkError:
         return False
 
 
+@cached
 def collapsed_of(structure: Structure) -> Collapsed:
-    memo = structure.density.memo
-    if "collapsed" not in memo:
-        memo["collapsed"] = Collapsed(structure)
-    return memo["collapsed"]
+    return Collapsed(structure)

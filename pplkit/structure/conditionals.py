@@ -7,11 +7,14 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from pplkit.density.algebra import apply, concat, gather
-from pplkit.density.linear import scatter, total
-from pplkit.density.node import Array, Node, const
-from pplkit.density.rewrite import random, substitute
 from pplkit.density.variable import Variable
+from pplkit.graph.node import Node, const
+from pplkit.graph.ops import draws
+from pplkit.graph.ops import elementwise as fn
+from pplkit.graph.ops.linear import scatter, total
+from pplkit.graph.ops.moves import concat, gather
+from pplkit.graph.rewrite import substitute
+from pplkit.numerics.arrays import Array
 from pplkit.structure.elimination import (
     Factorisation,
     Precision,
@@ -26,6 +29,8 @@ from pplkit.structure.links import Affine, LinkError, affine_link, power_link
 
 # The largest block whose precision is stored whole because discrete variables choose its entries.
 _MAX_CHOSEN = 300
+# A design matrix with more than this share of its entries filled is multiplied densely.
+_FILLED = 0.25
 
 
 def coefficients(variable: Variable, pieces: Sequence[Piece]) -> Coefficients:
@@ -84,7 +89,7 @@ class Conjugate:
         return [self.family.draw()]
 
 
-class Gaussian:
+class NormalBlock:
     """The joint conditional of variables that enter only through products of affine terms."""
 
     name = "Normal"
@@ -121,7 +126,7 @@ class Gaussian:
         if a is b and a.row.size and a.column.constant and a.weight.constant and fixed.constant:
             entries = np.broadcast_to(a.weight.data, a.row.shape), (a.row, a.columns)
             design = sparse.csr_array(entries, (a.size, dim))
-            if design.nnz > a.size * dim / 4:
+            if design.nnz > _FILLED * a.size * dim:
                 design = design.toarray()
             weighted = design * np.broadcast_to(fixed.data, a.size)[:, None]
             gram = sparse.tril(sparse.coo_array(design.T @ weighted)).tocoo()
@@ -136,7 +141,7 @@ class Gaussian:
         if dim > _MAX_CHOSEN:
             raise LinkError(f"a discrete index into more than {_MAX_CHOSEN} coupled elements")
         p, q = gather(a.column, i), gather(b.column, j)
-        key = apply("maximum", p, q) * float(dim) + apply("minimum", p, q)
+        key = fn.maximum(p, q) * float(dim) + fn.minimum(p, q)
         rows, columns = np.tril_indices(dim)
         lower = gather(scatter(values, key, dim * dim, i.size), rows * dim + columns)
         return rows * dim + columns, lower * np.where(rows == columns, -2.0, -1.0)
@@ -162,7 +167,7 @@ class Gaussian:
         return 0.5 * self.factorisation.log_determinant - 0.5 * self.dim * np.log(2 * np.pi)
 
     def draw(self) -> list[Node]:
-        return self.split(self.factorisation.solve(self.shift, random("normal", self.dim)))
+        return self.split(self.factorisation.solve(self.shift, draws.standard_normal(self.dim)))
 
     def variance(self, link: Affine) -> Node:
         """Of each row of an affine expression of the block, with constant columns."""
@@ -179,4 +184,4 @@ class Gaussian:
         return covariances(self.precision)
 
 
-type Conditional = Conjugate | Gaussian
+type Conditional = Conjugate | NormalBlock

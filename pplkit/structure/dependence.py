@@ -5,14 +5,18 @@ from typing import Any
 
 import numpy as np
 from pymc.logprob.utils import CheckParameterValue
+from pytensor.scalar import AND
+from pytensor.tensor.basic import MakeVector, ScalarFromTensor
+from pytensor.tensor.elemwise import DimShuffle
 from scipy import sparse
 
-from pplkit.density.algebra import switch
-from pplkit.density.linear import linear, total
 from pplkit.density.model import Density, Term
-from pplkit.density.node import Array, Node, ancestry, const
 from pplkit.density.variable import Variable
-from pplkit.structure.links import MAX_ENTRIES, LinkError, spelled_out
+from pplkit.graph.node import Node, ancestry, const
+from pplkit.graph.ops import elementwise as fn
+from pplkit.graph.ops.linear import linear, picking, total
+from pplkit.numerics.arrays import Array
+from pplkit.structure.links import MAX_ENTRIES, LinkError
 
 type Rows = list[tuple[Node, int]]
 
@@ -24,43 +28,37 @@ def pattern(output: Node, size: int, x: Node) -> Any:
     """A sparse (size, x.size) matrix with a 1 wherever a row may depend on an element."""
     found = {x: sparse.eye_array(x.size, format="csr")}
 
-    def rows_of(arg: Node, index: Array) -> Any:
-        matrix = found[arg]
-        index = index if arg.size > 1 else np.zeros_like(index)
-        if np.diff(matrix.indptr)[index].sum() > MAX_ENTRIES:
+    def within(entries: float) -> None:
+        if entries > MAX_ENTRIES:
             raise LinkError("a dependence too dense to analyse")
-        return matrix[index]
 
-    def everything(arg: Node, count: int) -> Any:
-        used = np.unique(found[arg].indices)
-        if used.size * count > MAX_ENTRIES:
-            raise LinkError("a dependence too dense to analyse")
+    def through(reads: Any, inner: Any, count: int) -> Any:
+        """What `count` rows depend on, if they read an argument so; all of it if None."""
+        if reads is not None:
+            within(min(np.diff(inner.indptr)[reads.indices].sum(), count * x.size))
+            return reads @ inner
+        used = np.unique(inner.indices)
+        within(used.size * count)
+        pointers = np.arange(count + 1) * used.size
         return sparse.csr_array(
-            (np.ones(used.size * count), np.tile(used, count), np.arange(count + 1) * used.size),
-            (count, x.size),
+            (np.ones(used.size * count), np.tile(used, count), pointers), (count, x.size)
         )
 
-    for node in ancestry([output], through=[x])[1:]:
-        args = [arg for arg in node.args if arg in found]
-        if node.kind in ("map", "power"):
-            parts = [rows_of(arg, np.arange(node.size)) for arg in args]
-        elif node.kind == "gather":
-            parts = [rows_of(args[0], node.data)]
-        elif node.kind == "linear":
-            parts = [abs(sparse.csr_array(node.data)) @ found[args[0]]]
-        elif node.kind == "concat":
-            blocks = [found.get(arg, sparse.csr_array((arg.size, x.size))) for arg in node.args]
-            parts = [sparse.vstack(blocks, format="csr")]
-        elif node.kind == "matmul":
-            parts = [pattern(spelled_out(node), node.size, x)]
-        elif node.kind == "take":
-            parts = [
-                found[arg] if arg is node.args[1] else everything(arg, node.size) for arg in args
-            ]
+    for node in ancestry([output], through=[x]):
+        if node is x:
+            continue
+        if simpler := node.op.spelled_out(node, MAX_ENTRIES):
+            parts = [pattern(simpler, node.size, x)]
         else:
-            parts = [everything(arg, node.size) for arg in args]
+            parts = [
+                through(node.op.reads(node, i), found[arg], node.size)
+                for i, arg in enumerate(node.args)
+                if arg in found
+            ]
         found[node] = sum(parts[1:], parts[0]).astype(bool).astype(float)
-    return rows_of(output, np.arange(size)) if output in found else sparse.csr_array((size, x.size))
+    if output not in found:
+        return sparse.csr_array((size, x.size))
+    return through(picking(np.arange(size) * (output.size > 1), output.size), found[output], size)
 
 
 def rows_of_term(density: Density, term: Term) -> Rows:
@@ -76,12 +74,13 @@ def rows_of_term(density: Density, term: Term) -> Rows:
     out = [(rows.node, rows.size)]
     while conditions:
         condition = conditions.pop()
-        joining = ("All", "MakeVector", "ScalarFromTensor", "DimShuffle")
-        if condition.owner and type(condition.owner.op).__name__ in joining:
+        op = condition.owner and condition.owner.op
+        is_and = isinstance(getattr(op, "scalar_op", None), AND) and condition.dtype == "bool"
+        if is_and or isinstance(op, MakeVector | ScalarFromTensor | DimShuffle):
             conditions += condition.owner.inputs
         else:
             holds = density.lower(condition)
-            out.append((switch(holds.node, 0.0, -np.inf), holds.size))
+            out.append((fn.switch(holds.node, 0.0, -np.inf), holds.size))
     return out
 
 

@@ -9,14 +9,21 @@ from functools import cached_property
 
 import numpy as np
 
-from pplkit.density import matrices
-from pplkit.density.algebra import concat, gather, log
-from pplkit.density.derivatives import gradient
-from pplkit.density.linear import fold, scatter, total
-from pplkit.density.node import Array, Node, const, symbol
-from pplkit.density.rewrite import substitute
-from pplkit.density.target import MAX_DENSE
+from pplkit.density.interface import MAX_DENSE
+from pplkit.graph.derivatives import gradient
+from pplkit.graph.node import Node, const, symbol
+from pplkit.graph.ops import elementwise as fn
+from pplkit.graph.ops import matrices
+from pplkit.graph.ops.linear import fold, scatter, total
+from pplkit.graph.ops.moves import concat, gather
+from pplkit.graph.rewrite import substitute
+from pplkit.numerics.arrays import Array
 from pplkit.structure.links import Affine, LinkError
+
+# An element may be eliminated if its degree is at most this, or twice the least.
+_LOW_DEGREE = 4
+# A round must eliminate this share of the elements, or a dense factorisation takes over.
+_LEAST_SHARE = 0.02
 
 
 @dataclass(frozen=True)
@@ -90,7 +97,7 @@ class Factorisation:
 
     @cached_property
     def log_determinant(self) -> Node:
-        return sum((total(log(pivots), at.size) for pivots, at in self._pivots), const(0))
+        return sum((total(fn.log(pivots), at.size) for pivots, at in self._pivots), const(0))
 
     @cached_property
     def soundness(self) -> Node:
@@ -100,7 +107,7 @@ class Factorisation:
             (pivots / gather(precision.values, precision.diagonal[at]), at.size)
             for pivots, at in self._pivots
         ]
-        return fold("minimum", concat(shares), np.arange(precision.dim)[None])
+        return fold(fn.minimum, concat(shares), np.arange(precision.dim)[None])
 
     def solve(self, shift: Node, noise: Node | None = None) -> Node:
         """The mean Q⁻¹ shift, or a draw about it if standard normal `noise` is given."""
@@ -139,10 +146,12 @@ def _independent_set(precision: Precision) -> Array | None:
     rows, columns = rows[rows != columns], columns[rows != columns]
     degree = np.bincount(np.concatenate([rows, columns]), minlength=dim)
     rank = degree + np.random.default_rng(0).random(dim)
-    gone = degree <= max(2 * int(degree.min()), 4)
+    gone = degree <= max(2 * int(degree.min()), _LOW_DEGREE)
     gone[np.where(rank[rows] > rank[columns], rows, columns)] = False
     fill = (degree[gone] ** 2).sum()
-    return None if dim > 2 and (gone.sum() < max(2, dim / 50) or fill > dim**3 / 6) else gone
+    return (
+        None if dim > 2 and (gone.sum() < max(2, _LEAST_SHARE * dim) or fill > dim**3 / 6) else gone
+    )
 
 
 def _eliminate(precision: Precision, is_gone: Array) -> tuple[_Round, Precision]:

@@ -5,17 +5,20 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
+from pytensor.tensor.linalg import MatrixInverse
 
-from pplkit.density import matrices
-from pplkit.density.algebra import apply, gather, is_short_product, log, restrict, spread, take
-from pplkit.density.foreign import Tensor
-from pplkit.density.indexing import broadcast, tensor
-from pplkit.density.linear import fewer_squares, fold, summing, total
 from pplkit.density.model import Density, Term
-from pplkit.density.node import Node, Operand, as_node, const
-from pplkit.density.rewrite import rebuild
 from pplkit.density.simulate import whole
 from pplkit.density.variable import family_of
+from pplkit.graph.lowering.tensor import Tensor, broadcast, tensor
+from pplkit.graph.node import Node, Operand, as_node, const
+from pplkit.graph.ops import elementwise as fn
+from pplkit.graph.ops import matrices
+from pplkit.graph.ops.foreign import Foreign
+from pplkit.graph.ops.linear import Linear, fold, summing, total
+from pplkit.graph.ops.moves import Concat, Gather, gather, restrict, spread, take
+from pplkit.graph.ops.simplify import is_short_product
+from pplkit.graph.ops.squares import fewer_squares
 from pplkit.structure.links import MAX_ENTRIES
 
 _HALF_LOG_2PI = 0.5 * np.log(2 * np.pi)
@@ -38,12 +41,12 @@ class Piece:
     def unweighted(self) -> Node:
         if self.statistic == "logdet":
             return matrices.log_determinant(self.arg, round(self.arg.size**0.5))
-        return log(self.arg) if self.statistic == "log" else self.arg * self.other
+        return fn.log(self.arg) if self.statistic == "log" else self.arg * self.other
 
     def total(self) -> Node:
         rows = self.unweighted()
         impossible = rows.constant and not rows.finite  # a case that may well have no weight
-        return total(apply("chain" if impossible else "mul", self.weight, rows), self.size)
+        return total((fn.chain if impossible else fn.mul)(self.weight, rows), self.size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,10 +62,6 @@ class Factor:
     def sources(self) -> frozenset[Node]:
         found = (piece.sources for piece in self.pieces or [])
         return self.term.rows.node.sources.union(*found)
-
-
-def _lgamma(x: Operand) -> Node:
-    return apply("gammaln", x)
 
 
 def _plain(n: int, value: Operand) -> Piece:
@@ -82,26 +81,26 @@ def normal(n: int, x: Node, mean: Node, precision: Node) -> list[Piece]:
 
 
 def lognormal(n: int, x: Node, mean: Node, precision: Node) -> list[Piece]:
-    return [*normal(n, log(x), mean, precision), _log(n, -1, x)]
+    return [*normal(n, fn.log(x), mean, precision), _log(n, -1, x)]
 
 
 def gamma(n: int, x: Node, shape: Node, rate: Node) -> list[Piece]:
     linear = Piece(n, -rate, "linear", x)
-    return [_log(n, shape - 1.0, x), linear, _log(n, shape, rate), _plain(n, -_lgamma(shape))]
+    return [_log(n, shape - 1.0, x), linear, _log(n, shape, rate), _plain(n, -fn.gammaln(shape))]
 
 
 def inverse_gamma(n: int, x: Node, shape: Node, scale: Node) -> list[Piece]:
     linear = Piece(n, -scale, "linear", x**-1.0)
-    return [_log(n, -1.0 - shape, x), linear, _log(n, shape, scale), _plain(n, -_lgamma(shape))]
+    return [_log(n, -1.0 - shape, x), linear, _log(n, shape, scale), _plain(n, -fn.gammaln(shape))]
 
 
 def beta(n: int, x: Node, a: Node, b: Node) -> list[Piece]:
-    constant = _lgamma(a + b) - _lgamma(a) - _lgamma(b)
+    constant = fn.gammaln(a + b) - fn.gammaln(a) - fn.gammaln(b)
     return [_log(n, a - 1.0, x), _log(n, b - 1.0, 1.0 - x), _plain(n, constant)]
 
 
 def poisson(n: int, x: Node, rate: Node) -> list[Piece]:
-    return [_log(n, x, rate), _plain(n, -rate), _plain(n, -_lgamma(x + 1.0))]
+    return [_log(n, x, rate), _plain(n, -rate), _plain(n, -fn.gammaln(x + 1.0))]
 
 
 def _trials(n: int, successes: Operand, failures: Node, p: Node, ways: Operand) -> list[Piece]:
@@ -109,19 +108,19 @@ def _trials(n: int, successes: Operand, failures: Node, p: Node, ways: Operand) 
 
 
 def binomial(n: int, x: Node, trials: Node, p: Node) -> list[Piece]:
-    ways = _lgamma(trials + 1.0) - _lgamma(x + 1.0) - _lgamma(trials - x + 1.0)
+    ways = fn.gammaln(trials + 1.0) - fn.gammaln(x + 1.0) - fn.gammaln(trials - x + 1.0)
     return _trials(n, x, trials - x, p, ways)
 
 
 def negative_binomial(n: int, x: Node, successes: Node, p: Node) -> list[Piece]:
-    ways = _lgamma(x + successes) - _lgamma(x + 1.0) - _lgamma(successes)
+    ways = fn.gammaln(x + successes) - fn.gammaln(x + 1.0) - fn.gammaln(successes)
     return _trials(n, successes, x, p, ways)
 
 
 def dirichlet(rows: int, k: int, x: Node, a: Node) -> list[Piece]:
-    totals = fold("add", a, np.arange(rows * k).reshape(rows, k))
+    totals = fold(fn.add, a, np.arange(rows * k).reshape(rows, k))
     n = rows * k
-    return [_log(n, a - 1.0, x), _plain(n, -_lgamma(a)), _plain(rows, _lgamma(totals))]
+    return [_log(n, a - 1.0, x), _plain(n, -fn.gammaln(a)), _plain(rows, fn.gammaln(totals))]
 
 
 def wishart(d: int, x: Node, dof: Node, inverse_scale: Node) -> list[Piece]:
@@ -131,7 +130,7 @@ def wishart(d: int, x: Node, dof: Node, inverse_scale: Node) -> list[Piece]:
         Piece(1, 0.5 * (dof - (d + 1.0)), "logdet", x),
         Piece(d * d, -0.5 * inverse_scale, "linear", x),
         _plain(1, constant),
-        _plain(d, -_lgamma(0.5 * (dof - np.arange(d)))),
+        _plain(d, -fn.gammaln(0.5 * (dof - np.arange(d)))),
     ]
 
 
@@ -211,7 +210,10 @@ def _multivariate(
         return {"concentration": a}, dirichlet(x.size // k, k, x.node, a)
     if family == "Multinomial":
         p, trials = broadcast(last, x.shape), broadcast(given[0], x.shape[:-1])
-        ways = [_plain(x.size // k, _lgamma(trials + 1.0)), _plain(x.size, -_lgamma(x.node + 1.0))]
+        ways = [
+            _plain(x.size // k, fn.gammaln(trials + 1.0)),
+            _plain(x.size, -fn.gammaln(x.node + 1.0)),
+        ]
         return {"number of trials": trials, "probability": p}, [_log(x.size, x.node, p), *ways]
     if last.size != k * k or x.size * k > MAX_ENTRIES:  # a stack of matrices
         return {}, None
@@ -248,7 +250,16 @@ def _mvnormal(x: Tensor, mean: Node, cov: Node, d: int) -> tuple[dict[str, Node]
 
 
 def _is_inverse(node: Node) -> bool:
-    return node.kind == "call" and node.data.name == "MatrixInverse"
+    return isinstance(node.op, Foreign) and node.op.is_only(MatrixInverse)
+
+
+def _degree(node: Node) -> float | None:
+    """p, for an op of one argument that turns c x into c**p times its value at x."""
+    if isinstance(node.op, fn.Power):
+        return node.op.exponent
+    if isinstance(node.op, matrices.Cholesky):
+        return 0.5
+    return -1.0 if _is_inverse(node) else 1.0 if isinstance(node.op, Gather | Linear) else None
 
 
 def split_scale(node: Node) -> tuple[Node, Node]:
@@ -257,17 +268,16 @@ def split_scale(node: Node) -> tuple[Node, Node]:
         return node, const(1)
     if node.size == 1:
         return const(1), node
-    exponent = {"gather": 1.0, "linear": 1.0, "cholesky": 0.5, "power": node.data}.get(node.kind)
-    if _is_inverse(node) or exponent:
+    if degree := _degree(node):
         vector, scalar = split_scale(node.args[0])
         if vector.constant:
-            return rebuild(node, [vector]), scalar ** (exponent or -1.0)
-    if is_short_product(node) or node.kind == "matmul":
+            return node.op.rebuild(node, vector), scalar**degree
+    if is_short_product(node) or isinstance(node.op, matrices.Matmul):
         (a, first), (b, second) = (split_scale(arg) for arg in node.args)
-        return rebuild(node, [a, b]), first * second
-    if node.kind == "concat":
+        return node.op.rebuild(node, a, b), first * second
+    if isinstance(node.op, Concat):
         parts = [split_scale(arg) for arg in node.args]
         scalars = {scalar for vector, scalar in parts if not vector.equals(0)}
         if len(scalars) == 1:
-            return rebuild(node, [vector for vector, _ in parts]), scalars.pop()
+            return node.op.rebuild(node, *(vector for vector, _ in parts)), scalars.pop()
     return node, const(1)

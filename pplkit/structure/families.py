@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from pplkit.density import matrices
-from pplkit.density.algebra import apply, concat, gather, log, spread
-from pplkit.density.linear import fold, total
-from pplkit.density.node import Array, Node, const
-from pplkit.density.rewrite import random
+from pplkit.graph.node import Node, const
+from pplkit.graph.ops import draws, matrices
+from pplkit.graph.ops import elementwise as fn
+from pplkit.graph.ops.linear import fold, total
+from pplkit.graph.ops.moves import concat, gather, spread
+from pplkit.numerics.arrays import Array
 from pplkit.structure import factors
 from pplkit.structure.factors import Piece
 
@@ -23,12 +24,8 @@ type Coefficients = Mapping[str | float, Node]
 type Law = tuple[Any, dict[str, Array]]  # a SciPy distribution and its arguments
 
 
-def _psi(x: Node) -> Node:
-    return apply("psi", x)
-
-
 def _gamma_draws(shape: Node, size: int) -> Node:
-    return random("gamma", size, spread(shape, size))
+    return draws.standard_gamma(size, spread(shape, size))
 
 
 class Family(ABC):
@@ -95,7 +92,7 @@ class Gamma(WithMarginals):
 
     def expected(self, statistic: str | float) -> Node:
         shape, rate = self.parameters
-        return {"log": _psi(shape) - log(rate), 1.0: shape / rate}[statistic]
+        return {"log": fn.psi(shape) - fn.log(rate), 1.0: shape / rate}[statistic]
 
     def near(self, x: Array) -> list[Array]:
         return [np.full(self.size, _MANY), _MANY / x]
@@ -119,7 +116,7 @@ class InverseGamma(WithMarginals):
 
     def expected(self, statistic: str | float) -> Node:
         shape, scale = self.parameters
-        return {"log": log(scale) - _psi(shape), -1.0: shape / scale}[statistic]
+        return {"log": fn.log(scale) - fn.psi(shape), -1.0: shape / scale}[statistic]
 
     def centre(self) -> Node:
         return self.expected(-1.0) ** -1.0
@@ -143,13 +140,15 @@ class Beta(WithMarginals):
 
     def draw(self) -> Node:
         a, b = (_gamma_draws(p, self.size) for p in self.parameters)
-        return apply("minimum", a / (a + b), np.nextafter(1, 0))  # 1 itself has no log(1 - x)
+        return fn.minimum(a / (a + b), np.nextafter(1, 0))  # 1 itself has no fn.log(1 - x)
 
     def expected(self, statistic: str | float) -> Node:
         a, b = self.parameters
-        return {"log": _psi(a) - _psi(a + b), "log1m": _psi(b) - _psi(a + b), 1.0: a / (a + b)}[
-            statistic
-        ]
+        return {
+            "log": fn.psi(a) - fn.psi(a + b),
+            "log1m": fn.psi(b) - fn.psi(a + b),
+            1.0: a / (a + b),
+        }[statistic]
 
     def near(self, x: Array) -> list[Array]:
         return [_MANY * x, _MANY * (1 - x)]
@@ -163,7 +162,7 @@ class Dirichlet(WithMarginals):
 
     def _totals(self, x: Node) -> Node:
         ids = np.arange(self.size).reshape(-1, self.shape[-1])
-        return gather(fold("add", x, ids), ids // self.shape[-1])
+        return gather(fold(fn.add, x, ids), ids // self.shape[-1])
 
     @classmethod
     def solve(cls, shape: tuple[int, ...], coefficients: Coefficients) -> list[Node]:
@@ -173,12 +172,12 @@ class Dirichlet(WithMarginals):
         return factors.dirichlet(self.size // self.shape[-1], self.shape[-1], x, *self.parameters)
 
     def draw(self) -> Node:
-        draws = _gamma_draws(self.parameters[0], self.size)
-        return draws / self._totals(draws)
+        gammas = _gamma_draws(self.parameters[0], self.size)
+        return gammas / self._totals(gammas)
 
     def expected(self, statistic: str | float) -> Node:
         (a,) = self.parameters
-        return {"log": _psi(a) - _psi(self._totals(a)), 1.0: a / self._totals(a)}[statistic]
+        return {"log": fn.psi(a) - fn.psi(self._totals(a)), 1.0: a / self._totals(a)}[statistic]
 
     def near(self, x: Array) -> list[Array]:
         return [_MANY * x]
@@ -213,7 +212,7 @@ class Wishart(Family):
         """By Bartlett's decomposition."""
         d, (dof, inverse_scale) = self.shape[-1], self.parameters
         diagonal = (2.0 * _gamma_draws(0.5 * (dof - np.arange(d)), d)) ** 0.5
-        below = random("normal", d * d) * np.tri(d, k=-1).ravel()
+        below = draws.standard_normal(d * d) * np.tri(d, k=-1).ravel()
         places = np.where(np.eye(d), np.arange(d), d)
         triangle = below + gather(concat([(diagonal, d), (const(0), 1)]), places)
         root = matrices.solve(matrices.cholesky(inverse_scale, 1, d), triangle, (1, d, d), True)
@@ -223,7 +222,7 @@ class Wishart(Family):
         d, (dof, inverse_scale) = self.shape[-1], self.parameters
         if statistic == 1.0:
             return dof * matrices.inverse(inverse_scale, d)
-        digammas = total(_psi(0.5 * (dof - np.arange(d))), d)
+        digammas = total(fn.psi(0.5 * (dof - np.arange(d))), d)
         return digammas + d * np.log(2) - matrices.log_determinant(inverse_scale, d)
 
     def near(self, x: Array) -> list[Array]:

@@ -5,16 +5,21 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from pplkit.density.algebra import apply, gather, log, spread, switch
-from pplkit.density.linear import fold, linear
+from pplkit.cache import cached
 from pplkit.density.model import Density
-from pplkit.density.node import Array, Node, const
-from pplkit.density.rewrite import in_each_case, random
 from pplkit.density.variable import Variable
+from pplkit.graph.node import Node, const
+from pplkit.graph.ops import draws
+from pplkit.graph.ops import elementwise as fn
+from pplkit.graph.ops.linear import fold, linear
+from pplkit.graph.ops.moves import gather, spread
+from pplkit.graph.rewrite import in_each_case
+from pplkit.numerics.arrays import Array
 from pplkit.structure.dependence import blanket, locality, support
 
 # The most rows, over all values and colours, that enumerating one variable may spell out.
 MAX_CASES = 10_000_000
+# Each colour is a pass over all the rows, so past this many slice steps are quicker.
 _MAX_COLOURS = 64
 
 
@@ -35,18 +40,12 @@ class Labels:
     def draw(self) -> Node:
         """New values for the elements."""
         logits = spread(self.logits, self.ids.size)
-        return random("category", self.elements.size, logits) + self.values[0]
+        return draws.category(self.elements.size, logits) + self.values[0]
 
 
+@cached
 def enumerated(density: Density, variable: Variable) -> list[Labels] | None:
     """One `Labels` for each set of conditionally independent elements; None past the limits."""
-    key = f"labels of {variable.name}"
-    if key not in density.memo:
-        density.memo[key] = _enumerate(density, variable)
-    return density.memo[key]
-
-
-def _enumerate(density: Density, variable: Variable) -> list[Labels] | None:
     low, high = support(density, variable)
     x, count = variable.node, high - low + 1
     if not np.isfinite(count):
@@ -58,7 +57,7 @@ def _enumerate(density: Density, variable: Variable) -> list[Labels] | None:
     values, count, out = np.arange(low, high + 1), int(count), []
     for elements in local.colours:
         changing = np.tile(np.isin(np.arange(x.size), elements), count)
-        trials = switch(
+        trials = fn.switch(
             changing, np.repeat(values, x.size), gather(x, np.tile(range(x.size), count))
         )
         logits = const(0)
@@ -75,6 +74,6 @@ def _enumerate(density: Density, variable: Variable) -> list[Labels] | None:
 
 def log_normaliser(logits: Node, ids: Array) -> Node:
     """The log of the sum of the weights in each row of `logits[ids]`."""
-    top = fold("maximum", logits, ids)
+    top = fold(fn.maximum, logits, ids)
     owner = np.argsort(ids.ravel()) // ids.shape[1]
-    return top + log(fold("add", apply("exp", logits - gather(top, owner)), ids))
+    return top + fn.log(fold(fn.add, fn.exp(logits - gather(top, owner)), ids))

@@ -10,14 +10,22 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import sparse
 
-from pplkit.density.algebra import concat, gather, spread, switch, take
-from pplkit.density.linear import fold, scatter
-from pplkit.density.node import Array, Node, ancestry, const
+from pplkit.graph.node import Input, Node, ancestry, const
+from pplkit.graph.ops import elementwise as fn
+from pplkit.graph.ops.linear import Linear, scatter
+from pplkit.graph.ops.moves import Concat, Gather, Take, concat, gather, spread, take
+from pplkit.numerics.arrays import Array
 
 # The most coefficients that one link or one precision matrix may be assembled from.
 MAX_ENTRIES = 50_000_000
 
-_WORDS = {"mul": "a product", "add": "a sum", "sub": "a difference", "linear": "a sum"}
+_WORDS = {
+    "mul": "a product",
+    "add": "a sum",
+    "sub": "a difference",
+    "linear": "a sum",
+    "loop": "a long loop",
+}
 
 
 class LinkError(Exception):
@@ -25,23 +33,16 @@ class LinkError(Exception):
 
 
 def blocked_by(node: Node) -> LinkError:
-    if node.kind == "power":
-        return LinkError(f"the power {node.data:g}")
-    name = node.data.name if node.kind in ("map", "call") else node.kind
-    if name in ("lt", "le", "eq"):
+    if isinstance(node.op, fn.Power):
+        return LinkError(f"the power {node.op.exponent:g}")
+    if node.op in fn.COMPARISONS:
         return LinkError("a comparison")
-    return LinkError(_WORDS.get(name, f"the operation {name}"))
+    return LinkError(_WORDS.get(node.op.name, f"the operation {node.op.name}"))
 
 
-def spelled_out(node: Node) -> Node:
-    """A matrix product as sums of elementwise products."""
-    stack, m, k, n = node.data
-    if stack * m * k * n > MAX_ENTRIES:
-        raise LinkError("a matrix product too large to analyse")
-    which, row, column, inner = np.indices((stack, m, n, k))
-    left = gather(node.args[0], (which * m + row) * k + inner)
-    right = gather(node.args[1], (which * k + inner) * n + column)
-    return fold("add", left * right, np.arange(which.size).reshape(-1, k))
+def _simpler(node: Node) -> Node | None:
+    """A matrix product or a short loop, in ops that the links know."""
+    return node.op.spelled_out(node, MAX_ENTRIES)
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,10 @@ class Power:
 def power_link(output: Node, x: Node) -> Power:
     """The link from `x` to `output`, which must depend on it."""
     links = {x: Power(const(np.arange(x.size)), const(1), const(0), 1.0, True)}
-    for node in ancestry([output], through=[x])[1:]:
-        if node.kind == "matmul":
-            links[node] = power_link(spelled_out(node), x)
-        else:
+    for node in ancestry([output], through=[x]):
+        if (simpler := _simpler(node)) and x in simpler.sources:
+            links[node] = power_link(simpler, x)
+        elif node is not x:
             links[node] = _power_step(node, [links.get(arg) for arg in node.args])
     return links[output]
 
@@ -82,7 +83,7 @@ def power_link(output: Node, x: Node) -> Power:
 def _power_step(node: Node, links: list[Power | None]) -> Power:
     present = [link for link in links if link]
     first = present[0]
-    if node.is_map("mul") and len(present) == 2:
+    if node.op is fn.mul and len(present) == 2:
         same = all(_same(a, b) for a, b in zip(first.fields, present[1].fields, strict=True))
         if same and first.flipped.equals(0):
             return replace(first, exponent=first.exponent + present[1].exponent, bare=False)
@@ -94,27 +95,27 @@ def _power_step(node: Node, links: list[Power | None]) -> Power:
     def combined(fields: list[Node]) -> Power:
         return Power(fields[0], fields[1], fields[2], joint.exponent, joint.bare)
 
-    if node.kind == "gather":
-        return combined([gather(field, node.data) for field in first.fields])
-    if node.kind == "take" and not links[1]:
+    if isinstance(node.op, Gather):
+        return combined([gather(field, node.op.index) for field in first.fields])
+    if isinstance(node.op, Take) and not links[1]:
         return combined([take(field, node.args[1]) for field in first.fields])
-    if node.kind == "concat":
+    if isinstance(node.op, Concat):
         sizes = [arg.size for arg in node.args]
         return combined([concat(list(zip(part, sizes, strict=True))) for part in parts])
-    if node.is_map("switch") and not links[0]:
-        return combined([switch(node.args[0], a, b) for _, a, b in parts])
-    if node.is_map("sub") and node.args[0].equals(1) and first.kind == "identity":
+    if node.op is fn.switch and not links[0]:
+        return combined([fn.switch(node.args[0], a, b) for _, a, b in parts])
+    if node.op is fn.sub and node.args[0].equals(1) and first.kind == "identity":
         return replace(first, flipped=first.gate - first.flipped)
     if not all(link.flipped.equals(0) for link in present):
         raise blocked_by(node)
-    if node.kind == "power":
-        return replace(first, exponent=first.exponent * node.data)
-    if node.is_map("mul") and len(present) == 1:
+    if isinstance(node.op, fn.Power):
+        return replace(first, exponent=first.exponent * node.op.exponent)
+    if node.op is fn.mul and len(present) == 1:
         other = node.args[0 if links[1] else 1]
         unit = other.constant and np.isin(other.data, (0, 1)).all()
         gate = first.gate * const(_live(other)) if other.constant else first.gate
         return replace(first, gate=gate, bare=first.bare and bool(unit))
-    if node.is_map("add") or node.kind == "linear":
+    if node.op is fn.add or isinstance(node.op, Linear):
         return _power_sum(node, links, joint)
     raise blocked_by(node)
 
@@ -127,10 +128,10 @@ def _live(node: Node) -> Array:
     """Which elements may be other than zero."""
     if node.constant:
         return node.data != 0
-    if node.is_map("mul") and node.args[0].constant:
+    if node.op is fn.mul and node.args[0].constant:
         return _live(node.args[0]) & np.ones(node.size, bool)
-    if node.kind == "gather" and node.args[0].kind == "concat":
-        return np.concatenate([_live(arg) for arg in node.args[0].args])[node.data]
+    if isinstance(node.op, Gather) and isinstance(node.args[0].op, Concat):
+        return np.concatenate([_live(arg) for arg in node.args[0].args])[node.op.index]
     return np.ones(node.size, bool)
 
 
@@ -138,14 +139,18 @@ def _power_sum(node: Node, links: list[Power | None], joint: Power) -> Power:
     """A sum keeps the form if, row by row, all of its terms or none have the same element of x."""
     if not all(field.constant for link in links if link for field in link.fields):
         raise blocked_by(node)
-    size = node.args[0].size if node.kind == "linear" else node.size
+    size = node.args[0].size if isinstance(node.op, Linear) else node.size
     tables = [
         [spread(field, size).data for field in (link.fields[:2] if link else (const(0),) * 2)]
         + [np.broadcast_to(_live(arg), size)]
         for link, arg in zip(links, node.args, strict=True)
     ]
     column, gate, live = (np.concatenate(field) for field in zip(*tables, strict=True))
-    both = sparse.hstack([sparse.eye_array(size)] * 2) if node.kind != "linear" else node.data
+    both = (
+        node.op.matrix
+        if isinstance(node.op, Linear)
+        else sparse.hstack([sparse.eye_array(size)] * 2)
+    )
     terms = sparse.coo_array(both)
     kept = live[terms.col] & (terms.data != 0)
     row, term = terms.row[kept], terms.col[kept]
@@ -202,20 +207,18 @@ class Affine:
 def prove_affine(output: Node, x: Node) -> bool:
     """Raise unless `output` is affine in `x`; return whether another variable selects in it."""
     selected = False
-    for node in ancestry([output], through=[x])[1:]:
+    for node in ancestry([output], through=[x]):
         varies = [x in arg.sources for arg in node.args]
-        choice = (node.kind == "take" and not varies[1]) or (
-            node.is_map("switch") and not varies[0]
-        )
-        product = (node.is_map("mul") or node.kind == "matmul") and not all(varies)
-        if not (
-            choice
-            or product
-            or node.kind in ("gather", "linear", "concat")
-            or node.is_map("add", "sub")
+        if (isinstance(node.op, Take) and not varies[1]) or (
+            node.op is fn.switch and not varies[0]
         ):
+            selected = True
+        elif node is x or node.op.linear or (node.op.bilinear and not all(varies)):
+            continue
+        elif not node.op.bilinear and (simpler := _simpler(node)):
+            selected |= prove_affine(simpler, x)
+        else:
             raise blocked_by(node)
-        selected |= choice
     return selected
 
 
@@ -226,8 +229,8 @@ def affine_link(output: Node, offsets: Mapping[Node, int]) -> Affine:
         for x, start in offsets.items()
     }
     for node in ancestry([output], through=offsets):
-        if node.kind == "matmul":
-            links[node] = affine_link(spelled_out(node), offsets).widened(node.size)
+        if simpler := _simpler(node):
+            links[node] = affine_link(simpler, offsets).widened(node.size)
         elif node not in links:
             links[node] = _affine_step(node, [links.get(arg) for arg in node.args])
     return links.get(output) or Affine(output.size, np.zeros(0, np.intp), const([]), const([]))
@@ -235,25 +238,25 @@ def affine_link(output: Node, offsets: Mapping[Node, int]) -> Affine:
 
 def _affine_step(node: Node, links: list[Affine | None]) -> Affine:
     first = next(link for link in links if link)
-    if node.kind == "gather":
-        return first.pick(node.data)
-    if node.kind == "linear":
-        terms = sparse.coo_array(node.data)
+    if isinstance(node.op, Gather):
+        return first.pick(node.op.index)
+    if isinstance(node.op, Linear):
+        terms = sparse.coo_array(node.op.matrix)
         picked = first.pick(terms.col).times(const(terms.data))
         summed = replace(picked, size=node.size, row=terms.row[picked.row].astype(np.intp))
-        return summed if node.args[0].kind == "input" else _merged([summed])
-    if node.kind == "concat":
+        return summed if isinstance(node.args[0].op, Input) else _merged([summed])
+    if isinstance(node.op, Concat):
         starts = np.cumsum([0] + [arg.size for arg in node.args])
         moved = zip(links, starts, strict=False)
         return _merged([replace(a, size=node.size, row=a.row + at) for a, at in moved if a])
-    if node.kind == "take" and not links[1]:
+    if isinstance(node.op, Take) and not links[1]:
         return _looked_up(first, node.args[1])
-    if node.is_map("mul") and not all(links):
+    if node.op is fn.mul and not all(links):
         return first.widened(node.size).times(node.args[0 if links[1] else 1])
-    if node.is_map("add", "sub"):
-        factors = [const(1), const(1 if node.is_map("add") else -1)]
-    elif node.is_map("switch") and not links[0]:
-        factors = [const(0), switch(node.args[0], 1.0, 0.0), switch(node.args[0], 0.0, 1.0)]
+    if node.op in (fn.add, fn.sub):
+        factors = [const(1), const(1 if node.op is fn.add else -1)]
+    elif node.op is fn.switch and not links[0]:
+        factors = [const(0), fn.switch(node.args[0], 1.0, 0.0), fn.switch(node.args[0], 0.0, 1.0)]
     else:
         raise blocked_by(node)
     return _merged(

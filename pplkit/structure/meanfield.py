@@ -10,20 +10,27 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
-from pplkit.density.algebra import apply, gather, log, switch
-from pplkit.density.linear import scatter, total
-from pplkit.density.node import Array, Node, const, symbol
-from pplkit.density.rewrite import in_each_case, random, rebuild, substitute
+from pplkit.cache import cached
 from pplkit.density.variable import Variable
 from pplkit.errors import NotConjugateError
+from pplkit.graph.node import Node, const, symbol
+from pplkit.graph.ops import draws
+from pplkit.graph.ops import elementwise as fn
+from pplkit.graph.ops.linear import scatter, total
+from pplkit.graph.ops.moves import gather
+from pplkit.graph.rewrite import in_each_case, substitute
+from pplkit.numerics.arrays import Array
 from pplkit.structure.analysis import Structure
-from pplkit.structure.conditionals import Conjugate, Gaussian, coefficients
+from pplkit.structure.conditionals import Conjugate, NormalBlock, coefficients
 from pplkit.structure.dependence import pattern, rows_of_term, support
 from pplkit.structure.elimination import Factorisation, Precision, covariance_by_row, covariances
 from pplkit.structure.factors import Piece
 from pplkit.structure.families import Family
 from pplkit.structure.labels import MAX_CASES, log_normaliser
 from pplkit.structure.links import LinkError, affine_link, blocked_by, power_link
+
+# The precision of a normal factor that starts concentrated about a value.
+_SHARP = 1e12
 
 
 class Belief(ABC):
@@ -66,10 +73,15 @@ class NormalBelief(Belief):
         )
 
     def near(self, value: Array) -> list[Array]:
-        return [value, np.isin(np.arange(self.precision.keys.size), self.precision.diagonal) * 1e12]
+        return [
+            value,
+            np.isin(np.arange(self.precision.keys.size), self.precision.diagonal) * _SHARP,
+        ]
 
     def draw(self) -> Node:
-        return self.mean + self.factorisation.solve(const(0), random("normal", self.variable.size))
+        return self.mean + self.factorisation.solve(
+            const(0), draws.standard_normal(self.variable.size)
+        )
 
 
 class LabelBelief(Belief):
@@ -78,13 +90,13 @@ class LabelBelief(Belief):
     def __init__(self, variable: Variable, low: float, high: float) -> None:
         self.variable, self.values = variable, np.arange(low, high + 1)
         self.state = [symbol(variable.name, self.values.size * variable.size)]
-        self.probability = apply("exp", self.state[0])
+        self.probability = fn.exp(self.state[0])
 
     def near(self, value: Array) -> list[Array]:
         return [np.where(self.values[:, None] == value, 0.0, -np.inf).ravel()]
 
     def draw(self) -> Node:
-        return random("category", self.variable.size, self.state[0]) + self.values[0]
+        return draws.category(self.variable.size, self.state[0]) + self.values[0]
 
 
 class MeanField:
@@ -103,10 +115,10 @@ class MeanField:
             self.beliefs[v.node] = LabelBelief(v, low, high)
         self._cases: list[tuple[LabelBelief, Piece, Array]] = []
         self.pieces = [self._by_cases(piece, name) for piece, name in self._all_pieces()]
-        normal = [v for v, c in structure.conditionals.items() if isinstance(c, Gaussian)]
+        normal = [v for v, c in structure.conditionals.items() if isinstance(c, NormalBlock)]
         self._memo: dict[Node, Node] = {}
         try:
-            self._alone = {v: Gaussian([v], self.pieces) for v in normal}
+            self._alone = {v: NormalBlock([v], self.pieces) for v in normal}
             for v, conditional in structure.conditionals.items():
                 self.beliefs[v.node] = (
                     FamilyBelief(conditional)
@@ -178,36 +190,37 @@ class MeanField:
             return belief.mean
         if isinstance(belief, FamilyBelief):
             return belief.family.expected(1.0)
-        product = node.is_map("mul", "chain") or node.kind == "matmul"
-        independent = product and set(self._random(args[0])).isdisjoint(self._random(args[1]))
-        if independent or node.kind in ("gather", "concat", "linear") or node.is_map("add", "sub"):
-            return rebuild(node, [self.expect(arg) for arg in args])
+        independent = node.op.bilinear and set(self._random(args[0])).isdisjoint(
+            self._random(args[1])
+        )
+        if independent or node.op.linear:
+            return node.op.rebuild(node, *(self.expect(arg) for arg in args))
         beliefs = [self.beliefs[x] for x in self._random(node)]
         scale = next((b for b in beliefs if isinstance(b, FamilyBelief)), None)
         if scale:
             return self._expect_power(node, scale)
-        if node.is_map("mul") or (node.kind == "power" and node.data == 2):
+        if node.op is fn.mul or fn.as_power(node)[1] == 2:
             return self._expect_product(args[0], args[-1], node.size, beliefs[0])
         raise blocked_by(node)
 
     def _expect_power(self, node: Node, belief: FamilyBelief) -> Node:
         """Take one variable out of a power product, or out of its log, and go on with the rest."""
         x, family = belief.variable.node, belief.family
-        if node.is_map("log"):
+        if node.op is fn.log:
             return self._expect_log(node.args[0], belief)
         link = power_link(node, x)
         statistic = gather(family.expected(link.exponent), link.column.data)
-        return self.expect(substitute([node], {x: 1.0})[0]) * switch(link.gate, statistic, 1.0)
+        return self.expect(substitute([node], {x: 1.0})[0]) * fn.switch(link.gate, statistic, 1.0)
 
     def _expect_log(self, arg: Node, belief: FamilyBelief) -> Node:
         link, family = power_link(arg, belief.variable.node), belief.family
         statistic = gather(family.expected("log"), link.column.data)
         if not link.flipped.equals(0):
-            statistic = switch(
+            statistic = fn.switch(
                 link.flipped, gather(family.expected("log1m"), link.column.data), statistic
             )
         # At a half, x and 1 - x are the same.
-        rest = self.expect(log(substitute([arg], {belief.variable.node: 0.5})[0]))
+        rest = self.expect(fn.log(substitute([arg], {belief.variable.node: 0.5})[0]))
         return rest + link.gate * link.exponent * (statistic + np.log(2))
 
     def _expect_product(self, a: Node, b: Node, size: int, belief: Belief) -> Node:
@@ -230,9 +243,9 @@ class MeanField:
             if isinstance(belief, LabelBelief):
                 update(belief.state, [self._label_update(belief)])
         # Solving for a block's means together has the same fixed point, and gets there sooner.
-        for block in self.structure.gaussian_blocks:
+        for block in self.structure.normal_blocks:
             normal = block.variables
-            joint = Gaussian(normal, self.pieces) if len(normal) > 1 else self._alone[normal[0]]
+            joint = NormalBlock(normal, self.pieces) if len(normal) > 1 else self._alone[normal[0]]
             precision = replace(joint.precision, values=self.expect(joint.precision.values))
             means = joint.split(Factorisation(precision).solve(self.expect(joint.shift)))
             precisions = [self.expect(self._alone[v].precision.values) for v in normal]
@@ -269,7 +282,7 @@ class MeanField:
 
     def _entropy(self, belief: Belief) -> Node:
         if isinstance(belief, LabelBelief):
-            return -total(apply("chain", belief.probability, belief.state[0]))
+            return -total(fn.chain(belief.probability, belief.state[0]))
         if isinstance(belief, NormalBelief):
             return 0.5 * (
                 belief.variable.size * np.log(2 * np.pi * np.e)
@@ -288,8 +301,6 @@ def _refusal(name: str, reason: str) -> NotConjugateError:
     )
 
 
+@cached
 def meanfield_of(structure: Structure) -> MeanField:
-    memo = structure.density.memo
-    if "meanfield" not in memo:
-        memo["meanfield"] = MeanField(structure)
-    return memo["meanfield"]
+    return MeanField(structure)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from pplkit.density.algebra import gather
-from pplkit.density.node import Array, Node, const
-from pplkit.density.rewrite import substitute
+from pplkit.graph.node import Node, const
+from pplkit.graph.ops.moves import gather
+from pplkit.graph.rewrite import substitute
+from pplkit.numerics.arrays import Array
 from pplkit.structure.collapse import Collapsed
 from pplkit.structure.conditionals import Conjugate
 from pplkit.structure.links import LinkError, power_link

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from pplkit.density.algebra import gather
-from pplkit.density.linear import total
+from pplkit.cache import cached
 from pplkit.density.model import Density
-from pplkit.density.node import Array
-from pplkit.density.program import Program
-from pplkit.density.rewrite import substitute
-from pplkit.density.target import Target
+from pplkit.density.target import GraphTarget
+from pplkit.graph.evaluators.program import Program
+from pplkit.graph.ops.linear import total
+from pplkit.graph.ops.moves import gather
+from pplkit.graph.rewrite import substitute
+from pplkit.numerics.arrays import Array
 from pplkit.structure.analysis import structure_of
 from pplkit.structure.collapse import Collapsed, collapsed_of
 from pplkit.structure.labels import Labels, enumerated, log_normaliser
@@ -38,7 +39,7 @@ class Reduced:
         self.target = self._without_labels() if density.discrete else self._without_conjugates()
         self.kept = density.target.mask(self.target.variables)
 
-    def _without_conjugates(self) -> Target:
+    def _without_conjugates(self) -> GraphTarget:
         joint = self.density.target
         if joint.dim == 1:
             return joint
@@ -46,14 +47,12 @@ class Reduced:
         if not collapsed.conditionals:
             return joint
         target = collapsed.target
-        if target.work > max(_CHEAP, _DEARER * joint.work) or np.isinf(
-            target.logp(target.start[None])[0]
-        ):
+        if target.work > max(_CHEAP, _DEARER * joint.work) or np.isinf(target.at(target.start)):
             return joint
         self.collapsed = collapsed
         return target
 
-    def _without_labels(self) -> Target:
+    def _without_labels(self) -> GraphTarget:
         density = self.density
         discrete = {v.node for v in density.discrete}
         found = [enumerated(density, v) or [] for v in density.discrete]
@@ -104,7 +103,6 @@ class Reduced:
         return whole
 
 
+@cached
 def reduced_of(density: Density) -> Reduced:
-    if "reduced" not in density.memo:
-        density.memo["reduced"] = Reduced(density)
-    return density.memo["reduced"]
+    return Reduced(density)

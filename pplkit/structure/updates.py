@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pplkit.density.algebra import apply, concat, gather, switch
-from pplkit.density.node import Array, Node, symbol
-from pplkit.density.rewrite import substitute
 from pplkit.density.variable import Variable
+from pplkit.graph.node import Node, symbol
+from pplkit.graph.ops import elementwise as fn
+from pplkit.graph.ops.moves import concat, gather
+from pplkit.graph.rewrite import substitute
+from pplkit.numerics.arrays import Array
 from pplkit.structure.analysis import Structure
-from pplkit.structure.conditionals import Conditional, Gaussian
+from pplkit.structure.conditionals import Conditional, NormalBlock
 from pplkit.structure.dependence import blanket, locality
 from pplkit.structure.labels import enumerated
 from pplkit.structure.links import LinkError
@@ -64,17 +66,17 @@ def updates(structure: Structure) -> list[Draw | Slice]:
 
 def _conditionals(structure: Structure) -> list[Conditional]:
     found: list[Conditional] = []
-    for block in structure.gaussian_blocks:
+    for block in structure.normal_blocks:
         alone = [structure.conditionals[v] for v in block.variables]
         dense = _dense_size(block)
         worthwhile = dense <= max(_MAX_JOINT_DENSE, *map(_dense_size, alone)) and dense < np.inf
         found += [block] if worthwhile else [c for c in alone if _dense_size(c) < np.inf]
-    return found + [c for c in structure.conditionals.values() if not isinstance(c, Gaussian)]
+    return found + [c for c in structure.conditionals.values() if not isinstance(c, NormalBlock)]
 
 
 def _dense_size(conditional: Conditional) -> float:
     try:
-        return conditional.factorisation.dense if isinstance(conditional, Gaussian) else 0
+        return conditional.factorisation.dense if isinstance(conditional, NormalBlock) else 0
     except LinkError:
         return np.inf
 
@@ -84,11 +86,11 @@ def _slice(structure: Structure, v: Variable) -> Slice:
     rows = blanket(density, v)
     for other in density.variables:
         if other is not v and v.node in other.backward.sources:  # it must stay within its bounds
-            inside = apply("lt", apply("abs", other.forward), np.inf)
-            rows.append((switch(inside, 0.0, -np.inf), other.free.size))
+            inside = fn.lt(fn.absolute(other.forward), np.inf)
+            rows.append((fn.switch(inside, 0.0, -np.inf), other.free.size))
     if v.discrete:  # a whole number is the floor of a continuous position
         position = symbol(v.name, v.size)
-        value = apply("floor", position)
+        value = fn.floor(position)
     else:
         position = symbol(v.name, v.free.size)
         value, jacobian = substitute([v.backward, v.log_jacobian.node], {v.free: position})

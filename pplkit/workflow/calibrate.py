@@ -13,18 +13,20 @@ import pandas as pd
 import pymc as pm
 from scipy import special, stats
 
-from pplkit.clock import check_time, progress
-from pplkit.density.model import Density, density_of
-from pplkit.density.node import Array
+from pplkit.clock import SPELL, check_time, progress
+from pplkit.density.model import Density, checked_elements, density_of
 from pplkit.density.prior import prior_draws
 from pplkit.density.simulate import simulate
-from pplkit.density.target import watched
 from pplkit.errors import InputError
-from pplkit.methods.posterior import Draws
 from pplkit.methods.run import Names, Run, Seed, whole_number
-from pplkit.workflow.methods import method_named
+from pplkit.numerics.arrays import Array
+from pplkit.results.draws import Draws
+from pplkit.workflow.fit import method_named
 
 _LEVELS = (0.5, 0.8, 0.9, 0.95)
+# A rank from draws may be exactly 0 or 1, whose normal score would be infinite.
+_EXTREME = 1e-4
+_PANELS = 6
 
 
 @dataclass(frozen=True, repr=False)
@@ -97,7 +99,7 @@ class Calibration:
 
         if len(self.failures) > len(self.ranks) - 2:
             raise InputError(f"There are no ranks to plot: {self.verdict}")
-        worst = self.table.p_value.nsmallest(6).index
+        worst = self.table.p_value.nsmallest(_PANELS).index
         return ecdf_figure(
             self.ranks.loc[:, self.ranks.columns.isin(worst)].dropna(), len(self.failures)
         )
@@ -118,7 +120,7 @@ def _uniformity(column: pd.Series) -> float:
     ranks = column.dropna().to_numpy()
     if not ranks.size:
         return 1.0
-    squares = (special.ndtri(np.clip(ranks, 1e-4, 1 - 1e-4)) ** 2).sum()
+    squares = (special.ndtri(np.clip(ranks, _EXTREME, 1 - _EXTREME)) ** 2).sum()
     width = 2 * min(stats.chi2.cdf(squares, ranks.size), stats.chi2.sf(squares, ranks.size))
     return float(min(1, 2 * min(width, stats.kstest(ranks, "uniform").pvalue)))
 
@@ -170,12 +172,12 @@ def calibrate(
     )
     if not 0 < false_alarm < 1:
         raise InputError(f"false_alarm must lie between 0 and 1; got {false_alarm!r}.")
-    run = Run(model, random_seed, draws, var_names)
+    run = Run.of(model, random_seed, draws, var_names)
     if not run.density.observed:
         raise InputError("The model has no observed variable to simulate.")
     _simulated(run.density, np.random.default_rng(0))  # refuses here what no replication could do
     names = run.var_names if run.chosen else tuple(v.name for v in run.density.variables)
-    labels = [run.naming.label(n, i) for n in names for i in watched(run.naming.size(n))]
+    labels = [run.naming.label(n, i) for n in names for i in checked_elements(run.naming.size(n))]
     job = (cloudpickle.dumps(run.model), name, run.draws, names)
     seeds = [run.seed() for _ in range(replications)]
     with progress("calibrate", progressbar):
@@ -207,7 +209,7 @@ def _on(executor: Executor, job: tuple[Any, ...], seeds: list[int]) -> list[Outc
         # A future that is cancelled from outside may never wake `wait`, so each is asked as well.
         while pending := [future for future in futures if not future.done()]:
             check_time(1 - len(pending) / len(futures))
-            wait(pending, timeout=0.2)
+            wait(pending, timeout=SPELL)
     finally:
         for future in futures:
             future.cancel()
@@ -250,12 +252,12 @@ def _replicate(job: tuple[Any, ...], seed: int) -> Outcome:
         values, data = _simulated(density, rng)
         density = Density(density.graphs, density.data | data)
         fit, truth = (
-            method_named(method)(Run(model, rng, draws, density=density)),
+            method_named(method)(Run.of(model, rng, draws, density=density)),
             Draws.of(density, values),
         )
         ranks = []
         for name in names:
-            elements = watched(fit.naming.size(name))
+            elements = checked_elements(fit.naming.size(name))
             marginal, true = fit[name].ravel()[elements], truth.get(name, elements)[0]
             ties = marginal.pmf(true) if marginal.discrete else 0  # spread evenly over each step
             ranks.append(marginal.cdf(true) - ties * rng.random(true.size))

@@ -1,29 +1,32 @@
 """The verdict on draws that came from another tool."""
 
 import os
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pplkit.checks.accuracy import Errors, Moments
+from pplkit.checks.accuracy import STAND_INS, Errors, Moments, not_measured
 from pplkit.checks.mcmc import divergence_check, mcmc_checks
-from pplkit.checks.poles import without_poles
-from pplkit.checks.survey import finite_moments
-from pplkit.checks.tails import existence_check
-from pplkit.density.node import Array
-from pplkit.errors import InputError, NoTrustedFitError
-from pplkit.methods.approximation import watched_moments
-from pplkit.methods.posterior import Draws
-from pplkit.methods.run import Run, Seed, named_method
-from pplkit.results.checks import TOLERANCE, Check
-from pplkit.results.fit import Fit
-from pplkit.results.laws import weighted_moments
+from pplkit.checks.verdict import Check
+from pplkit.errors import InputError
+from pplkit.geometry.poles import without_poles
+from pplkit.geometry.tails import count_moments
+from pplkit.methods.approximation import reported_moments
+from pplkit.methods.run import DEFAULT_DRAWS, Run, Seed, named_method
+from pplkit.numerics.arrays import Array, affordable, weighted_moments
+from pplkit.results.draws import Draws
+from pplkit.results.fit import Fit, NoTrustedFitError
 from pplkit.workflow.fit import DEFAULT_BUDGET, run_fit
 
 # Draws in each chain of a sampler that serves as the reference, to keep its own error small.
-_REFERENCE_DRAWS = 8000
+# Fewer are taken if they would hold more numbers than this.
+_REFERENCE_DRAWS, _REFERENCE_ROOM = 8000, 5e6
+# For the same reason, importance sampling aims at this many times less error.
+_PRECISION = 3
 
 
 def check(
@@ -62,9 +65,8 @@ def check(
     ImproperPosteriorError
         If the draws are of a posterior that does not exist.
     """
-    return named_method(
-        "check", progressbar, lambda: run_check(Run(model, random_seed), idata, time_budget)
-    )
+    work = partial(run_check, idata=idata, budget=time_budget)
+    return named_method("check", progressbar, work, Run.of(model, random_seed))
 
 
 def as_tree(idata: Any, seed: int) -> Any:
@@ -78,7 +80,7 @@ def as_tree(idata: Any, seed: int) -> Any:
         except (OSError, ValueError) as error:
             raise InputError(f"{idata} cannot be read as netCDF: {error}") from error
     elif isinstance(idata, pm.variational.Approximation):
-        idata = idata.sample(4000, random_seed=seed % 2**31)
+        idata = idata.sample(DEFAULT_DRAWS, random_seed=seed % 2**31)
     elif isinstance(idata, xr.Dataset):
         idata = xr.DataTree.from_dict({"posterior": idata})
     if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
@@ -127,8 +129,8 @@ def run_check(run: Run, idata: Any, budget: float | None = DEFAULT_BUDGET) -> Fi
     density, tree = run.density, as_tree(idata, run.seed())
     draws = _read(run, tree["posterior"].to_dataset())
     run.clock.lap("compile")
-    moments = without_poles(density, finite_moments(density), draws.free)
-    columns, values = run.columns(moments), density.watched_values(draws.free)
+    counts = without_poles(density, count_moments(density), draws.free)
+    columns, values = run.columns(counts), density.promised_values(draws.free)
     stats = tree["sample_stats"].to_dataset() if "sample_stats" in tree.children else {}
     checks = []
     if "diverging" in stats:
@@ -147,46 +149,29 @@ def run_check(run: Run, idata: Any, budget: float | None = DEFAULT_BUDGET) -> Fi
             "no trusted fit was found to measure against "
             f"({error.attempts[-1].outcome.rstrip('.')})"
         )
-        accuracy = [
-            Check(
-                "mean error",
-                None,
-                np.nan,
-                TOLERANCE,
-                why,
-                "reparameterise the model, or allow more time",
-            )
-        ]
+        accuracy = [not_measured(why, "reparameterise the model, or allow more time")]
     else:
-        accuracy = _accuracy(run, values, reference, moments)
+        accuracy = _accuracy(run, values, reference, counts)
     kept = {name: array.values for name, array in stats.items() if array.dims == ("chain", "draw")}
-    posterior = run.posterior(moments, make_draws=lambda: draws, sample_stats=kept, is_chain=True)
-    return run.finish("external", posterior, [*accuracy, *checks, existence_check()])
+    posterior = run.posterior(counts, lambda _: draws, sample_stats=kept, is_chain=True)
+    return run.finish("external", posterior, [*accuracy, *checks])
 
 
 def _reference(run: Run, budget: float | None) -> Fit:
-    room = int(np.clip(5e6 / run.density.target.dim, 1000, _REFERENCE_DRAWS))
-    own = Run(run.model, run.rng, density=run.density)
-    own.least_draws = room
-    return run_fit(own, budget, precision=3)
+    least = affordable(_REFERENCE_ROOM, run.density.target.dim, run.least_draws, _REFERENCE_DRAWS)
+    own = Run.of(run.model, run.rng, density=run.density)
+    return run_fit(replace(own, least_draws=least, precision=_PRECISION), budget)
 
 
-def _accuracy(run: Run, values: Array, reference: Fit, moments: Array) -> list[Check]:
-    source, density = reference.source, run.density
-    right, found = watched_moments(source), Moments(*weighted_moments(values, None))
-    ess = np.concatenate(
-        [source.effective_size(name, elements) for name, (_, elements) in density.columns.items()]
+def _accuracy(run: Run, values: Array, reference: Fit, moment_counts: Array) -> list[Check]:
+    source, columns = reference.source, run.density.columns.items()
+    right, found = reported_moments(source), Moments(*weighted_moments(values, None))
+    if (heavy := moment_counts < 2).any():
+        exact = [reference[name].ravel()[e].ppf(STAND_INS[:, None]) for name, (_, e) in columns]
+        right = right.robust(heavy, np.hstack(exact))
+        found = found.robust(heavy, np.quantile(values, STAND_INS, axis=0))
+    noise = right.sd / np.sqrt(
+        np.concatenate([source.effective_size(n, e) for n, (_, e) in columns])
     )
-    heavy = np.flatnonzero(moments < 2)
-    if heavy.size:  # with no variance, the quartiles stand in for the mean and the sd
-        quartiles = np.array([[0.25], [0.5], [0.75]])
-        exact = np.hstack(
-            [reference[name].ravel()[e].ppf(quartiles) for name, (_, e) in density.columns.items()]
-        )
-        for target, (low, middle, high) in (
-            (right, exact[:, heavy]),
-            (found, np.quantile(values[:, heavy], quartiles[:, 0], axis=0)),
-        ):
-            target.mean[heavy], target.sd[heavy] = middle, (high - low) / 1.349
-    right = Moments(right.mean, right.sd, right.sd / np.sqrt(ess), right.sd / np.sqrt(ess))
-    return Errors.of(found, right, run.columns(np.full(moments.size, 2))).checks("use pk.fit")
+    right = replace(right, mean_error=noise, sd_error=noise)
+    return Errors.of(found, right, run.columns(np.full(heavy.size, 2))).checks("use pk.fit")

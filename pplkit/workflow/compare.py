@@ -1,96 +1,38 @@
 """Run several methods on one model, and measure each against the best reference."""
 
-import html
 import inspect
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 import pymc as pm
 
-from pplkit.checks.survey import finite_moments
 from pplkit.clock import check_time, progress
-from pplkit.density.node import Array
-from pplkit.errors import InputError, NotApplicableError, NoTrustedFitError, PplkitError
-from pplkit.methods.run import Names, Run, Seed
-from pplkit.results.fit import Fit
+from pplkit.errors import InputError, NotApplicableError, PplkitError
+from pplkit.geometry.tails import count_moments
+from pplkit.methods.registry import METHODS, NAMED
+from pplkit.methods.run import Names, Run, Seed, with_fallback
+from pplkit.numerics.arrays import Array, affordable
+from pplkit.results.comparison import Measurements
+from pplkit.results.fit import Fit, NoTrustedFitError
 from pplkit.workflow.check import run_check
+from pplkit.workflow.fit import method_named
 from pplkit.workflow.measure import error_table
-from pplkit.workflow.methods import METHODS, method_named
 from pplkit.workflow.predict import replicates
 
 if TYPE_CHECKING:
     from pplkit.report.page import Block
 
 
-@dataclass(frozen=True, repr=False)
-class Comparison:
-    """Several methods' answers for one model.
+# The observed variables that a report replicates, and the numbers and the limits on the replicates.
+_REPLICATED, _ROOM, _REPLICATES = 3, 1e7, (20, 200)
 
-    Attributes
-    ----------
-    table : DataFrame
-        One row for each method and element. `mean_error`, `q05_error`, `q95_error` and `mcse`
-        are in the reference's sds; `distance` is the greatest gap between the two cdfs. A method
-        that does not apply has one row, with its reason as the verdict.
-    fits : dict
-        The fits, by method.
-    refusals : dict
-        The reasons of the methods that do not apply.
-    reference : dict
-        The distribution that each variable was measured against.
-    reference_name : str
-    conclusion : str
-        The result in a sentence.
-    """
 
-    table: pd.DataFrame
-    fits: dict[str, Fit]
-    refusals: dict[str, str]
-    reference: dict[str, Any]
-    reference_name: str
-    log_evidence: float | None = None
-
-    @cached_property
-    def worst(self) -> pd.DataFrame:
-        """For each method, the row of the element that it gets most wrong."""
-        ranked = self.table.assign(error=self.errors).sort_values(
-            "error", ascending=False, kind="stable"
-        )
-        return ranked.drop_duplicates("method").set_index("method").loc[self.table.method.unique()]
-
-    @property
-    def errors(self) -> pd.Series:
-        """For each row, the larger of the mean's error in sds and the sd's relative error."""
-        both = np.fmax(self.table.mean_error.abs(), (self.table.sd_ratio - 1).abs())
-        return both.fillna(self.table.distance)
-
-    @property
-    def conclusion(self) -> str:
-        trusted = [name for name, fit in self.fits.items() if fit.trusted]
-        others = self.worst.loc[[name for name in self.fits if name not in trusted]]
-        if not self.fits:
-            return "None of these methods applies to this model."
-        if others.empty:
-            return f"Every fit here can be trusted: {_listed(trusted)}."
-        name = others.error.idxmax()
-        row = others.loc[name]
-        if np.isnan(row.sd_ratio):
-            fault = f"cdf for {row.variable} is off by {row.distance:.2g}"
-        elif abs(row.mean_error) > abs(row.sd_ratio - 1):
-            fault = f"mean of {row.variable} is off by {abs(row.mean_error):.2g} sd"
-        else:
-            fault = f"sd of {row.variable} is {row.sd_ratio:.2g} times the right one"
-        worst = f"{name}, whose {fault}, measured against {self.reference_name}"
-        if not trusted:
-            return f"None of these methods can be trusted here; the worst is {worst}."
-        rest = "but not" if len(others) == 1 else f"but not the other {len(others)}; the worst is"
-        return f"Here you can trust {_listed(trusted)}, {rest} {worst}."
+class Comparison(Measurements):
+    """Several methods' answers for one model, with figures and a report; see `Measurements`."""
 
     def plot(self, var_names: Sequence[str] | str | None = None) -> Any:
         """A matplotlib figure of densities over the reference; by default, the six worst."""
@@ -117,19 +59,19 @@ class Comparison:
         return Page(title, self.conclusion, self.blocks()).write(target)
 
     def _replicates(self) -> tuple[str, dict[str, tuple[Array, Array]]]:
-        """The best fit's name, and up to three observed variables with 200 replicates of each."""
+        """The best fit's name, and some observed variables with replicates of each."""
         usable = [
             name
             for name in sorted(self.fits, key=lambda n: not self.fits[n].trusted)
-            if name != "laplace_natural"
+            if name not in METHODS or METHODS[name].in_support
         ]
         if not usable:
             return "", {}
         source, rng, found = self.fits[usable[0]].source, np.random.default_rng(0), {}
-        for rv, value in list(source.density.observed.items())[:3]:
+        for rv, value in list(source.density.observed.items())[:_REPLICATED]:
             try:
                 free = source.draws.require_all("A predictive check").free
-                rows = rng.choice(len(free[0]), int(np.clip(1e7 / max(value.size, 1), 20, 200)))
+                rows = rng.choice(len(free[0]), affordable(_ROOM, value.size, *_REPLICATES))
                 found[rv.name] = (
                     value.ravel(),
                     replicates(source.density, rv, [v[rows] for v in free], rng),
@@ -137,28 +79,6 @@ class Comparison:
             except PplkitError:  # a likelihood with no sampler has no predictive check
                 continue
         return usable[0], {name: pair for name, pair in found.items() if pair[0].size}
-
-    def _overview(self) -> pd.DataFrame:
-        return self.worst[["trusted", "variable", "mean_error", "sd_ratio", "distance", "seconds"]]
-
-    def __repr__(self) -> str:
-        table = self._overview().loc[list(self.fits)].to_string(float_format="{:.3f}".format)
-        return "\n".join(
-            [self.conclusion, table, *(f"{name}: {why}" for name, why in self.refusals.items())]
-        )
-
-    def _repr_html_(self) -> str:
-        with pd.option_context("display.max_colwidth", None):
-            table = (
-                self._overview()
-                .assign(verdict=self.worst.verdict)
-                .to_html(float_format="{:.3f}".format, na_rep="")
-            )
-        return f"<p><strong>{html.escape(self.conclusion)}</strong></p>{table}"
-
-
-def _listed(names: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def compare(
@@ -199,35 +119,35 @@ def compare(
     ImproperPosteriorError, DataError
         If there is no posterior to compare with.
     """
-    run = Run(model, random_seed, draws, var_names)
+    run = Run.of(model, random_seed, draws, var_names)
     wanted = _wanted(methods)
     thresholds = _thresholds(run, tails or {})
     given = _given(run, reference)
     fits: dict[str, Fit] = {}
     refusals: dict[str, str] = {}
 
-    def solve(method: Any) -> Fit:
-        own = Run(run.model, run.rng, draws, density=run.density)
+    def fitted(method: Any) -> Fit:
+        own = Run.of(run.model, run.rng, draws, density=run.density)
         return (
             method_named(method)(own)
             if _is_name(method)
             else method
             if isinstance(method, Fit)
-            else run_check(own, method)
+            else with_fallback(partial(run_check, idata=method), own)
         )
 
     with progress("compare", progressbar):
-        finite_moments(run.density)
+        with_fallback(lambda run: count_moments(run.density), run)
         for label, method in wanted.items():
             check_time((len(fits) + len(refusals)) / len(wanted))
             try:
-                fits[label] = solve(method)
+                fits[label] = fitted(method)
             except (NotApplicableError, NoTrustedFitError) as error:
                 refusals[label] = str(error)
         names = list(dict.fromkeys([*run.var_names, *thresholds]))
         titles, best = ["the closed form"] * bool(given), None
         if not set(names) <= set(given):
-            title, best = _best(reference, wanted, fits, refusals, solve)
+            title, best = _best(reference, wanted, fits, refusals, fitted)
             titles.append(title)
         laws = {name: best[name] if best and name not in given else given[name] for name in names}
         table = error_table(run, wanted, fits, refusals, laws, thresholds)
@@ -243,7 +163,7 @@ def _is_name(method: Any) -> bool:
 
 def _wanted(methods: Any) -> dict[str, Any]:
     if methods is None:
-        methods = list(METHODS)
+        methods = NAMED
     if not isinstance(methods, Mapping):
         listed = [methods] if isinstance(methods, str) else methods
         methods = {m.method if isinstance(m, Fit) else getattr(m, "__name__", m): m for m in listed}
@@ -255,10 +175,10 @@ def _wanted(methods: Any) -> dict[str, Any]:
 
 
 def _require_known(run: Run, what: str, names: Any) -> None:
-    if unknown := [name for name in names if name not in run.density.watch]:
+    if unknown := [name for name in names if name not in run.density.promised]:
         raise InputError(
             f"{what} names {unknown[0]!r}, which is not among the model's variables: "
-            f"{', '.join(run.density.watch)}."
+            f"{', '.join(run.density.promised)}."
         )
 
 
@@ -300,24 +220,22 @@ def _best(
     wanted: dict[str, Any],
     fits: dict[str, Fit],
     refusals: dict[str, str],
-    solve: Any,
+    fitted: Callable[[Any], Fit],
 ) -> tuple[str, Fit]:
     candidates = [reference] if isinstance(reference, Fit | str) else ["exact", "nuts", "fit"]
     found: list[Fit] = []
     for method in candidates:
         label = next((k for k, m in wanted.items() if isinstance(m, str) and m == method), None)
         try:
-            found += [] if label in refusals else [fits[label] if label in fits else solve(method)]
+            found += [] if label in refusals else [fits[label] if label in fits else fitted(method)]
         except NotApplicableError:
             if len(candidates) == 1:
                 raise
         except NoTrustedFitError as error:
-            found += [error.best] * bool(error.best)
+            found += [error.best] if error.best else []
         if found and found[-1].trusted:
-            method = found[-1].method
-            return {"exact": "the exact posterior", "importance": "importance sampling"}.get(
-                method, method
-            ), found[-1]
+            name = found[-1].method
+            return (name in METHODS and METHODS[name].title) or name, found[-1]
     if not found:
         raise NotApplicableError(
             f"No method gave a reference to compare with: {' '.join(refusals.values())}"

@@ -1,21 +1,29 @@
 """Marginal likelihoods from any fit, and Bayes factors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from arviz_stats.base import array_stats
 from scipy import optimize, special
 
-from pplkit.checks.importance import Component
 from pplkit.density.model import Density
 from pplkit.density.prior import cut_by_transform, improper
 from pplkit.errors import InputError, NotApplicableError
+from pplkit.methods.registry import METHODS
 from pplkit.methods.run import Run, Seed, generator
+from pplkit.numerics.normal import Normal
+from pplkit.numerics.proposal import Proposal
 from pplkit.results.fit import Evidence, Fit
 from pplkit.structure.reduced import reduced_of
 from pplkit.workflow.fit import run_fit
 
-_MAX_BRIDGE_DRAWS = 20_000
+# Bridge sampling uses at most this many draws, and is refused past this error in the log.
+_MAX_BRIDGE_DRAWS, _MAX_ERROR = 20_000, 0.3
+# Its root lies within this of the median log ratio, and is found to this accuracy.
+_BRACKET, _ACCURACY = 1000, 1e-10
+# A refit for its evidence aims at this many times less Monte Carlo error than usual.
+_PRECISION = 2
+_OVERFLOW = 700  # the log of about the largest float
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,7 @@ class BayesFactor:
 
     def __repr__(self) -> str:
         size = abs(self.log_value)
-        times = f"{np.exp(size):.4g}" if size < 700 else f"10^{size / np.log(10):.0f}"
+        times = f"{np.exp(size):.4g}" if size < _OVERFLOW else f"10^{size / np.log(10):.0f}"
         winner = "first" if self.log_value >= 0 else "second"
         return (
             f"Bayes factor {self.value:.4g} (log {self.log_value:.4f} ± {self.error:.1g}): the "
@@ -83,8 +91,9 @@ def evidence(fit: Fit, *, random_seed: Seed = 0) -> Evidence:
             f"Expected a Fit; got a {type(fit).__name__}. Call pk.fit on the model first."
         )
     source = fit.source
-    if fit.method in ("laplace", "advi", "cavi"):
-        fit = run_fit(Run(source.model, random_seed, density=source.density), precision=2)
+    if fit.method in METHODS and METHODS[fit.method].approximate:
+        run = Run.of(source.model, random_seed, density=source.density)
+        fit = run_fit(replace(run, precision=_PRECISION))
     if not fit.trusted:
         raise NotApplicableError(
             f"The evidence needs a trusted fit, and this {fit.method} fit is {fit.verdict}."
@@ -103,14 +112,16 @@ def _bridge(fit: Fit, rng: np.random.Generator) -> Evidence:
             f"Bridge sampling needs to sum out {names}, whose elements depend on each other."
         )
     if not target.dim:
-        return Evidence(float(target.logp(np.empty((1, 0)))[0]), 0.0, "closed form")
+        return Evidence(target.at(np.empty(0)), 0.0, "closed form")
     points = reduced.coordinates(draws.free).reshape(draws.chains, -1, target.dim)
     points = points[:, :: max(1, len(draws) // _MAX_BRIDGE_DRAWS)]
     first, second = (half.reshape(-1, target.dim) for half in np.array_split(points, 2, axis=1))
     sd, shrink = first.std(axis=0), target.dim / (target.dim + len(first))
     correlation = np.atleast_2d(np.corrcoef(first.T)) * (1 - shrink) + shrink * np.eye(target.dim)
-    proposal = Component(first.mean(axis=0), sd[:, None] * np.linalg.cholesky(correlation), 1.0)
-    proposed = proposal.draw(rng.standard_normal(second.shape), rng)
+    proposal = Proposal(
+        [Normal(first.mean(axis=0), sd[:, None] * np.linalg.cholesky(correlation))], [1]
+    )
+    proposed = proposal.draw(len(second), rng, even=False)
     ours, theirs = (target.logp(x) - proposal.logpdf(x) for x in (second, proposed))
 
     def sides(log_evidence: float) -> tuple[np.ndarray, np.ndarray]:
@@ -118,7 +129,10 @@ def _bridge(fit: Fit, rng: np.random.Generator) -> Evidence:
 
     centre = float(np.median(ours))
     value = optimize.brentq(
-        lambda z: np.mean(np.subtract(*sides(z))), centre - 1000, centre + 1000, xtol=1e-10
+        lambda z: np.mean(np.subtract(*sides(z))),
+        centre - _BRACKET,
+        centre + _BRACKET,
+        xtol=_ACCURACY,
     )
     from_chains, from_proposal = sides(value)
     ess = array_stats.ess(from_chains.reshape(draws.chains, -1), method="mean")
@@ -126,7 +140,7 @@ def _bridge(fit: Fit, rng: np.random.Generator) -> Evidence:
         from_chains.var() / ess / from_chains.mean() ** 2
         + from_proposal.var() / len(theirs) / from_proposal.mean() ** 2
     )
-    if not error < 0.3:
+    if not error < _MAX_ERROR:
         raise NotApplicableError(
             "The posterior is too far from normal for bridge sampling. Take more draws, or "
             "reparameterise."
@@ -208,7 +222,7 @@ def _normalised(fit: Fit, rng: np.random.Generator) -> Evidence:
     if not cut_by_transform(density):
         return found
     prior = Density(density.graphs, density.data, dict.fromkeys(density.observed, 0))
-    mass = evidence(run_fit(Run(fit.source.model, rng, density=prior)), random_seed=rng)
+    mass = evidence(run_fit(Run.of(fit.source.model, rng, density=prior)), random_seed=rng)
     return Evidence(
         found.value - mass.value, float(np.hypot(found.error, mass.error)), found.method
     )

@@ -1,20 +1,18 @@
 """What the graph proves about a model, and which methods follow from it."""
 
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import pandas as pd
 import pymc as pm
 
+from pplkit.density.agreement import with_start
 from pplkit.density.model import Density, density_of, resolve
-from pplkit.density.target import MAX_DENSE
 from pplkit.density.variable import Variable
 from pplkit.errors import NotApplicableError
-from pplkit.methods.exact import plan
+from pplkit.methods.registry import METHODS
 from pplkit.structure.analysis import structure_of
 from pplkit.structure.labels import enumerated
-from pplkit.structure.meanfield import meanfield_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,20 +62,12 @@ def explain(model: pm.Model | None = None, *, show: bool | None = None) -> Expla
     -------
     Explanation
     """
-    density = density_of(resolve(model))
-    _ = density.start
+    density = with_start(density_of(resolve(model)))
     names = pd.Index([v.name for v in density.variables], name="variable")
     variables = pd.DataFrame(
         [_variable(density, v) for v in density.variables], names, ["prior", "conditional", "why"]
     )
-    ways: dict[str, Callable[[Density], str]] = {
-        "exact": _exact,
-        "laplace": _laplace,
-        "advi": lambda d: _smooth(d, "advi"),
-        "cavi": _cavi,
-        "gibbs": _gibbs,
-        "nuts": lambda d: _smooth(d, "nuts"),
-    }
+    ways = {name: method.describe for name, method in METHODS.items() if method.describe}
     rows = []
     for way in ways.values():
         try:
@@ -104,48 +94,3 @@ def _variable(density: Density, v: Variable) -> tuple[str, str, str]:
     if v.discrete and (sets := enumerated(density, v)):
         return v.family, "Categorical", f"its {sets[0].values.size} values are enumerated"
     return v.family, "none", structure.reasons[v]
-
-
-def _joined(variables: list[Variable]) -> str:
-    return ", ".join(v.name for v in variables)
-
-
-def _exact(density: Density) -> str:
-    collapsed = plan(density)
-    if collapsed.scale_family:
-        return f"Closed form: Normal-{collapsed.scale_family.name}."
-    parts = {
-        "closed form for": list(collapsed.owner),
-        "quadrature over": [v for v in collapsed.rest if not v.discrete],
-        "summation over": density.discrete,
-    }
-    text = "; ".join(f"{how} {_joined(variables)}" for how, variables in parts.items() if variables)
-    return f"{text[0].upper()}{text[1:]}."
-
-
-def _smooth(density: Density, method: str) -> str:
-    density.require_continuous(method)
-    return "Every variable is continuous."
-
-
-def _laplace(density: Density) -> str:
-    _smooth(density, "laplace")
-    if density.target.dim > MAX_DENSE:
-        raise NotApplicableError(
-            f"{density.target.dim:,} coordinates are past its limit of {MAX_DENSE:,}."
-        )
-    return "Every variable is continuous; it also needs an interior mode."
-
-
-def _cavi(density: Density) -> str:
-    meanfield_of(structure_of(density))
-    return "Every conditional is conjugate."
-
-
-def _gibbs(density: Density) -> str:
-    sliced = [v for v in density.variables if _variable(density, v)[1] == "none"]
-    return (
-        f"Slice steps for {_joined(sliced)}."
-        if sliced
-        else "Every variable is drawn from its conditional."
-    )

@@ -1,20 +1,22 @@
 """The table of each fit's errors against a reference."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from pplkit.checks.accuracy import CONSTANT, STAND_INS, Moments
 from pplkit.clock import check_time
-from pplkit.density.node import Array
 from pplkit.methods.run import Run
+from pplkit.numerics.arrays import Array, affordable
 from pplkit.results.fit import Fit
 
 # Distributions are compared at points spread evenly between these quantiles of the reference.
 _KNOTS = np.array([0.001, 0.05, 0.5, 0.95, 0.999])
-_POINTS = 20_000
+# The points for all elements together, and the fewest and most between two of those quantiles.
+_POINTS, _BETWEEN = 20_000, (2, 50)
 
 
 def error_table(
@@ -84,48 +86,56 @@ class _Reference:
     law: Any
     shape: tuple[int, ...]
     mean: Array
-    sd: Array
+    has_sd: Array
+    moments: Moments
     knots: Array
     points: Array
     cdf: Array
 
     @classmethod
     def of(cls, law: Any, shape: tuple[int, ...], total: int) -> "_Reference":
-        column = (-1, *[1] * len(shape))
-        knots = np.broadcast_to(law.ppf(_KNOTS.reshape(column)), (_KNOTS.size, *shape))
-        between = int(np.clip(_POINTS / total / 4, 2, 50))
+        def quantiles(q: Array) -> Array:
+            return np.broadcast_to(law.ppf(q.reshape(-1, *[1] * len(shape))), (q.size, *shape))
+
+        knots = quantiles(_KNOTS)
+        between = affordable(_POINTS, total * (_KNOTS.size - 1), *_BETWEEN)
         points = np.concatenate([np.linspace(a, b, between) for a, b in pairwise(knots)])
         mean, sd = (np.broadcast_to(moment, shape).ravel() for moment in (law.mean(), law.std()))
-        return cls(law, shape, mean, sd, knots.reshape(_KNOTS.size, -1), points, law.cdf(points))
+        moments = Moments(mean, sd)
+        if not (has_sd := np.isfinite(sd)).all():
+            moments = moments.robust(~has_sd, quantiles(STAND_INS).reshape(STAND_INS.size, -1))
+            moments = replace(moments, mean=np.where(np.isfinite(mean), mean, moments.mean))
+        return cls(
+            law,
+            shape,
+            mean,
+            has_sd,
+            moments,
+            knots.reshape(_KNOTS.size, -1),
+            points,
+            law.cdf(points),
+        )
 
     def measure(self, fit: Fit, name: str, thresholds: list[float]) -> dict[str, Array]:
-        marginal, has_sd = fit[name], np.isfinite(self.sd)
-        flat = marginal.ravel()
-        # Where there is no sd, the unit is that of a normal with the same 90% interval.
-        unit = np.where(has_sd, self.sd, (self.knots[3] - self.knots[1]) / 3.29)
-        constant = unit <= 1e-9 * np.abs(self.mean)
-        unit = np.where(constant, 1.0, unit)
-        low, high = flat.ppf([[0.05], [0.95]])
+        marginal, right = fit[name], self.moments
+        flat, constant = marginal.ravel(), right.sd <= CONSTANT * np.abs(right.mean)
+        mean_error, sd_error = Moments(flat.mean(), flat.std()).errors(right, floor=constant)
+        low, high = (flat.ppf([[0.05], [0.95]]) - self.knots[[1, 3]]) / right.scale(floor=constant)
         gaps = np.abs(marginal.cdf(self.points) - self.cdf).reshape(len(self.points), -1)
-        with np.errstate(invalid="ignore", divide="ignore"):
-            out = {
-                "mean": flat.mean(),
-                "sd": flat.std(),
-                "mean_error": np.where(
-                    np.isfinite(self.mean), (flat.mean() - self.mean) / unit, np.nan
-                ),
-                "sd_ratio": np.where(
-                    constant, 1 + flat.std(), np.where(has_sd, flat.std() / unit, np.nan)
-                ),
-                "q05_error": (low - self.knots[1]) / unit,
-                "q95_error": (high - self.knots[3]) / unit,
-                "distance": np.where(constant, 0, gaps.max(axis=0)),
-                "mcse": fit.source.effective_size(name) ** -0.5,
-            }
+        out = {
+            "mean": flat.mean(),
+            "sd": flat.std(),
+            "mean_error": np.where(np.isfinite(self.mean), mean_error, np.nan),
+            "sd_ratio": np.where(self.has_sd, 1 + sd_error, np.nan),
+            "q05_error": low,
+            "q95_error": high,
+            "distance": np.where(constant, 0, gaps.max(axis=0)),
+            "mcse": fit.source.effective_size(name) ** -0.5,
+        }
         for x in thresholds:
-            right = np.broadcast_to(1 - self.law.cdf(x), self.shape).ravel()
+            tail = np.broadcast_to(1 - self.law.cdf(x), self.shape).ravel()
             out[f"P({name} > {x:g})"], out[f"P({name} > {x:g}) error"] = (
                 flat.sf(x),
-                flat.sf(x) - right,
+                flat.sf(x) - tail,
             )
         return out

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from pplkit.density.model import Density
-from pplkit.density.node import Array
 from pplkit.density.simulate import data_behind
 from pplkit.errors import DataError, InputError
-from pplkit.methods.posterior import Posterior
+from pplkit.numerics.arrays import Array
+from pplkit.results.posterior import Posterior
 
 
 def new_data(source: Posterior, data: Mapping[str, Any]) -> dict[Any, Array]:
@@ -58,7 +58,7 @@ def _like(name: str, given: Any, old: Array) -> Array:
         value = value[None]
     if value.ndim != old.ndim or not value.size:
         raise DataError(f"The new {name} has shape {value.shape}, but the model's has {old.shape}.")
-    if not np.isfinite(value).all():
+    if np.isnan(value).any() or (np.isinf(value).any() and np.isfinite(old).all()):
         raise DataError(f"The new {name} holds NaN or infinity.")
     return value
 

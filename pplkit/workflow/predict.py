@@ -2,29 +2,30 @@
 
 import dataclasses
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pymc as pm
 
-from pplkit.checks.poles import without_poles
-from pplkit.checks.survey import finite_moments
-from pplkit.density.foreign import Tensor
-from pplkit.density.indexing import broadcast
 from pplkit.density.model import Density
-from pplkit.density.node import Array
 from pplkit.density.prior import improper, prior_draws
 from pplkit.density.simulate import parameters, simulate, whole
 from pplkit.density.variable import family_of
 from pplkit.errors import DataError, InputError, NotApplicableError, TooLargeError
+from pplkit.geometry.poles import without_poles
+from pplkit.geometry.tails import count_moments
+from pplkit.graph.lowering.tensor import Tensor, broadcast
 from pplkit.methods.approximation import draws_check
-from pplkit.methods.exact import run_exact
-from pplkit.methods.posterior import Draws
-from pplkit.methods.run import MAX_STORED, Run, Seed, generator
+from pplkit.methods.registry import METHODS
+from pplkit.methods.run import DEFAULT_DRAWS, MAX_STORED, Run, Seed, generator, with_fallback
+from pplkit.numerics.arrays import Array
+from pplkit.numerics.laws import Law
+from pplkit.numerics.sampled import Sampled
+from pplkit.results.draws import Draws
 from pplkit.results.fit import Fit
-from pplkit.results.laws import Law
 from pplkit.results.marginal import Marginal
-from pplkit.results.sampled import Sampled
+from pplkit.results.posterior import Posterior
 from pplkit.structure.factors import named_parameters
 from pplkit.structure.predictive import FAMILIES, compound
 from pplkit.workflow.fit import run_fit
@@ -113,7 +114,7 @@ def prior_predictive(
     -------
     Marginal
     """
-    return predictive(prior_fit(Run(model, random_seed)), name, data, random_seed=random_seed)
+    return predictive(prior_fit(Run.of(model, random_seed)), name, data, random_seed=random_seed)
 
 
 def prior_fit(run: Run) -> Fit:
@@ -124,20 +125,25 @@ def prior_fit(run: Run) -> Fit:
             f"{flat[0].name} has an improper prior, so there is no prior distribution to show."
         )
     density = Density(full.graphs, full.data, dict.fromkeys(full.observed, 0))
-    run = Run(run.model, run.rng, run.draws, run.var_names if run.chosen else None, density)
+    run = Run.of(run.model, run.rng, run.draws, run.var_names if run.chosen else None, density)
     try:
-        if (found := run_exact(run)).trusted:
+        if (found := METHODS["exact"](run)).trusted:
             return found
     except NotApplicableError:
         pass
     try:
-        draws = Draws.of(density, prior_draws(density, run.count(), run.rng))
+        values = prior_draws(density, run.draws or DEFAULT_DRAWS, run.rng)
     except NotApplicableError:
         return run_fit(run)
-    moments = without_poles(density, finite_moments(density), draws.free)
-    posterior = run.posterior(moments, make_draws=lambda: draws)
+    return with_fallback(partial(_forward_fit, values=values), run)
+
+
+def _forward_fit(run: Run, values: list[Array]) -> Fit:
+    density, draws = run.density, Draws.of(run.density, values)
+    counts = without_poles(density, count_moments(density), draws.free)
+    posterior = run.posterior(counts, lambda _: draws)
     return run.finish(
-        "forward sampling", posterior, [draws_check(run, draws, list(density.watch), moments)]
+        "forward sampling", posterior, [draws_check(run, draws, list(density.promised), counts)]
     )
 
 
@@ -196,7 +202,7 @@ def replicates(density: Density, rv: Any, values: list[Array], rng: np.random.Ge
         ) from error
 
 
-def _source(fit: Fit) -> Any:
+def _source(fit: Fit) -> Posterior:
     if not isinstance(fit, Fit):
         raise InputError(
             f"Expected a Fit; got a {type(fit).__name__}. Use pk.fit on a model, pk.check on "
@@ -226,10 +232,10 @@ def _predicted(density: Density, name: str | None) -> Any:
 
 
 def _deterministic(
-    source: Any, variable: Any, new: dict[Any, Array], shape: tuple[int, ...]
+    source: Posterior, variable: Any, new: dict[Any, Array], shape: tuple[int, ...]
 ) -> Law:
     density, size = source.density, int(np.prod(shape, dtype=int))
-    value = Tensor(broadcast(density.lowering(new)(variable), shape), shape)
+    value = Tensor(broadcast(density.lowering(new)(density.graphs.stable[variable]), shape), shape)
     if source.solution and (law := source.solution.affine_law(value.node, size)):
         return law
     sample = source.sample.require_all("Prediction")
@@ -237,7 +243,9 @@ def _deterministic(
     return Sampled(lambda i: sample.evaluate(value, i), size, len(sample), sample.weights, discrete)
 
 
-def _analytic(source: Any, rv: Any, new: dict[Any, Array], shape: tuple[int, ...]) -> Law | None:
+def _analytic(
+    source: Posterior, rv: Any, new: dict[Any, Array], shape: tuple[int, ...]
+) -> Law | None:
     solution, family = source.solution, family_of(whole(rv))
     if solution is None or family not in FAMILIES:
         return None
@@ -247,7 +255,7 @@ def _analytic(source: Any, rv: Any, new: dict[Any, Array], shape: tuple[int, ...
     if found is None:
         return None
     if found.build is None:
-        law = solution.normal_law(*found.nodes, size)
+        law = solution.normal_law(found.nodes[0], found.nodes[1], size)
     else:
         law = solution.mixture([(node, size) for node in found.nodes], found.build)
     if law and np.isnan(law.cdf(np.zeros(size), np.arange(size))).any():
@@ -256,7 +264,11 @@ def _analytic(source: Any, rv: Any, new: dict[Any, Array], shape: tuple[int, ...
 
 
 def _from_draws(
-    source: Any, rv: Any, new: dict[Any, Array], shape: tuple[int, ...], rng: np.random.Generator
+    source: Posterior,
+    rv: Any,
+    new: dict[Any, Array],
+    shape: tuple[int, ...],
+    rng: np.random.Generator,
 ) -> Law:
     draws, size = source.draws.require_all("Prediction"), int(np.prod(shape, dtype=int))
     _require_room(len(draws), size)

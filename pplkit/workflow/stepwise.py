@@ -14,13 +14,12 @@ from pplkit.errors import (
     ImproperPosteriorError,
     InputError,
     NotApplicableError,
-    NoTrustedFitError,
     UntrustedFitWarning,
 )
 from pplkit.methods.run import Names, Run, Seed, generator, whole_number
-from pplkit.results.fit import Fit
+from pplkit.results.fit import Fit, NoTrustedFitError
 from pplkit.results.marginal import Marginal
-from pplkit.workflow.methods import method_named
+from pplkit.workflow.fit import method_named
 from pplkit.workflow.predict import predictive, prior_fit
 
 MAX_STEPS = 200
@@ -118,7 +117,7 @@ def stepwise(
     """
     solve, rng = method_named(method), generator(random_seed)
     several = isinstance(model, Sequence)
-    runs = [Run(m, rng) for m in (model if isinstance(model, Sequence) else [model])]
+    runs = [Run.of(m, rng) for m in (model if isinstance(model, Sequence) else [model])]
     known = {rv.name: rv for rv in runs[0].density.observed} if runs else {}
     if not known or name not in (None, *known):
         raise InputError(
@@ -129,14 +128,14 @@ def stepwise(
         steps = {len(np.atleast_1d(r.density.observed[r.model[shown]])): r for r in runs}
     else:
         steps = _revealed(runs[0], [known[name]] if name else list(known.values()), batch)
-    extra = Run(runs[0].model, var_names=var_names).var_names if var_names else ()
+    extra = Run.of(runs[0].model, var_names=var_names).var_names if var_names else ()
     names = [*(v.name for v in runs[0].density.variables), *extra]
     fits, skipped = {}, {}
     with progress("stepwise", progressbar):
         for i, (seen, run) in enumerate(({0: runs[0]} | steps).items()):
             check_time(i / (len(steps) + 1))
             try:
-                own = Run(run.model, rng, var_names=names, density=run.density)
+                own = Run.of(run.model, rng, var_names=names, density=run.density)
                 fits[seen] = solve(own) if seen in steps else prior_fit(own)
             except NoTrustedFitError as error:
                 if not error.best:
@@ -181,6 +180,6 @@ def _revealed(run: Run, rvs: list[Any], batch: int | Sequence[int]) -> dict[int,
         total: {rv: total for rv, length in lengths.items() if total < length} for total in totals
     }
     return {
-        total: Run(run.model, run.rng, density=Density(density.graphs, density.data, seen))
+        total: Run.of(run.model, run.rng, density=Density(density.graphs, density.data, seen))
         for total, seen in partial.items()
     }

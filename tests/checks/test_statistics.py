@@ -3,8 +3,10 @@ import pytest
 from scipy import signal, stats
 
 from pplkit.checks.accuracy import Columns, Moments
-from pplkit.checks.importance import Component, pareto_k
 from pplkit.checks.mcmc import mcmc_checks
+from pplkit.checks.weights import pareto_k
+from pplkit.numerics.normal import Normal
+from pplkit.numerics.proposal import Proposal
 
 
 @pytest.mark.parametrize("k", [0.3, 0.9])
@@ -19,9 +21,13 @@ def test_constant_weights_have_no_tail():
 
 
 def test_importance_errors_are_the_spread_over_repeats():
-    rng, proposal, found = np.random.default_rng(0), Component(np.ones(1), np.full(1, 2.0), 1), []
+    rng, proposal, found = (
+        np.random.default_rng(0),
+        Proposal([Normal(np.ones(1), np.full(1, 2.0))], [1]),
+        [],
+    )
     for _ in range(400):
-        x = proposal.draw(rng.normal(size=(1000, 1)), rng)
+        x = proposal.draw(1000, rng, even=False)
         weights = np.exp(stats.norm.logpdf(x[:, 0]) - proposal.logpdf(x))
         moments = Moments.weighted(x, weights / weights.sum())
         found.append(

@@ -28,7 +28,11 @@ def test_right_or_refused(declare):
     for method in (pk.laplace, pk.advi, pk.cavi, pk.gibbs, *[pk.nuts] * (declare in TRAPS)):
         try:
             fit = method(model, **QUIET)
-        except pk.PplkitError:
+        except pk.PplkitError as refusal:
+            # Gibbs needs nothing of a model, and the others may refuse only as not applying.
+            assert isinstance(truth, Refusal) or (
+                isinstance(refusal, pk.NotApplicableError) and method is not pk.gibbs
+            )
             continue
         assert not isinstance(truth, Refusal)
         assert not fit.trusted or error(fit, truth) < 0.1, fit.method
@@ -138,10 +142,12 @@ def test_counts_that_cannot_reach_their_inflated_zero_are_not_trusted():
     ).trusted
 
 
-def test_importance_sampling_is_not_trusted_where_it_misses_a_tail():
+@pytest.mark.parametrize("scale_is_known", [False, True])
+def test_importance_sampling_is_trusted_only_where_it_reaches_the_tails(scale_is_known):
     rng, group = np.random.default_rng(15), np.repeat(np.arange(5), 10)
     with pm.Model() as model:
-        effects = pm.Normal("a") + pm.HalfNormal("sd") * pm.Normal("z", shape=5)
+        scale = 0.5 if scale_is_known else pm.HalfNormal("sd")
+        effects = pm.Normal("a") + scale * pm.Normal("z", shape=5)
         pm.Poisson(
             "y",
             pm.math.exp(effects[group]),
@@ -149,6 +155,6 @@ def test_importance_sampling_is_not_trusted_where_it_misses_a_tail():
         )
     right = pk.gibbs(model, draws=50_000, **QUIET)
     truth = {name: (right[name].mean(), right[name].std()) for name in right}
-    for seed in range(8):
-        fit = run_importance(Run(model, seed))
-        assert not fit.trusted or error(fit, truth) < 0.1
+    fits = [run_importance(Run.of(model, seed)) for seed in range(8)]
+    assert [fit.trusted for fit in fits] == [scale_is_known] * 8
+    assert (max(error(fit, truth) for fit in fits) < 0.1) == scale_is_known

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pplkit.density.node import const, symbol
-from pplkit.density.program import Program
+from pplkit.graph.evaluators.program import Program
+from pplkit.graph.node import const, symbol
 from pplkit.structure.elimination import Factorisation, Precision, covariances
 
 

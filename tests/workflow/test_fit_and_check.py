@@ -45,12 +45,12 @@ def test_time_budget():
 _INTERRUPTED = """
 import threading, pymc as pm, pplkit as pk, sys
 with pm.Model():
-    pm.Logistic("x", shape=3)
+    pm.Logistic("y", pm.Logistic("x", shape=3).sum(), observed=[i / 250 for i in range(-500, 500)])
     method = getattr(pk, sys.argv[1])
     method(draws=100)
     print("ready", flush=True)
     try:
-        method(tune=10**9, draws=10)
+        method(tune=4 * 10**6, draws=10, chains=1)
     except KeyboardInterrupt:
         print("threads", sum(not t.daemon for t in threading.enumerate()))
 """

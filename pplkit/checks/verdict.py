@@ -1,0 +1,83 @@
+"""Checks as data, and the verdict that they add up to."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+# The promise behind `trusted`: the error of each mean in posterior sds, and of each sd as a share.
+TOLERANCE = 0.1
+
+
+@dataclass(frozen=True)
+class Check:
+    """One piece of evidence about a fit.
+
+    Attributes
+    ----------
+    name : str
+    passed : bool or None
+        None means that it could not be checked, which never counts as a pass.
+    value, threshold : float
+        What was measured, and the most (for an ESS, the least) that passes. The value is NaN
+        only if nothing was measured.
+    message : str
+        What the value means, in plain words.
+    remedy : str
+        What to do if it did not pass.
+    growth : float
+        If it did not pass, how many times as many draws would: infinite if none would, and 1 if
+        it has no view.
+    """
+
+    name: str
+    passed: bool | None
+    value: float
+    threshold: float
+    message: str
+    remedy: str
+    growth: float = field(default=1.0, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "passed", None if self.passed is None else bool(self.passed))
+        object.__setattr__(self, "value", float(self.value))
+
+    @property
+    def status(self) -> str:
+        return {True: "passed", False: "failed", None: "not checked"}[self.passed]
+
+
+class Checks(tuple[Check, ...]):
+    """A fit's checks, most telling first. Index by position or by name."""
+
+    __slots__ = ()
+
+    def __new__(cls, checks: Iterable[Check] = ()) -> "Checks":
+        return super().__new__(cls, checks)
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            return {check.name: check for check in self}[key]
+        return super().__getitem__(key)
+
+    @property
+    def trusted(self) -> bool:
+        return bool(self) and all(check.passed for check in self)
+
+    @property
+    def verdict(self) -> str:
+        """One sentence: the promise, or the first thing wrong and what to do about it."""
+        if self.trusted:
+            return "trusted: every mean is within 0.1 posterior sd and every sd within 10%"
+        worst = min(self, key=lambda check: (check.passed is not False, check.passed is True))
+        opening = "not reliable" if worst.passed is False else "not checked"
+        return f"{opening}: {worst.message}; {worst.remedy}"
+
+    def table(self) -> pd.DataFrame:
+        columns = ["status", "value", "threshold", "message", "remedy"]
+        rows = [[getattr(check, column) for column in columns] for check in self]
+        return pd.DataFrame(rows, pd.Index([check.name for check in self], name="check"), columns)
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{c.status:<11}  {c.name}: {c.message}" for c in self)

@@ -1,0 +1,83 @@
+"""Whether importance weights can be relied on.
+
+References
+----------
+Vehtari, Simpson, Gelman, Yao and Gabry (2024). Pareto smoothed importance sampling.
+"""
+
+import numpy as np
+from arviz_stats.base import array_stats
+
+from pplkit.checks.accuracy import MIN_ESS
+from pplkit.checks.verdict import Check
+from pplkit.numerics.arrays import TINY, Array
+from pplkit.numerics.proposal import Weighted
+from pplkit.structure.reduced import Reduced
+
+# Above this shape of their tail, the weights' mean cannot be estimated.
+MAX_K = 0.7
+# The usual limit on k holds only while the ESS is this share of the draws. With a poorer proposal
+# the tails of hierarchical models were missed, by 14% in an sd, at k near 0.6.
+_CLOSE, _STRICT_K = 0.3, 0.3
+# Past this k the weights have no variance, so more draws from a poor proposal are futile.
+_NO_VARIANCE = 0.5
+# k is only the shape of the largest weights, so it is moot if none is this many times the mean.
+_SLIGHT = 3
+# ArviZ needs this many ratios, and refuses them if the logs of the largest few are within rounding.
+_FEWEST, _LARGEST, _ROUNDING = 100, 20, 1e-9
+# The most mass that may lie where the collapsed density has lost its digits.
+_MAX_UNSOUND = 0.002
+
+
+def pareto_k(log_ratios: Array) -> float:
+    """The shape of the ratios' upper tail."""
+    finite = log_ratios[np.isfinite(log_ratios)]
+    if finite.size < _FEWEST:
+        return np.inf
+    if np.ptp(np.sort(finite)[-_LARGEST:]) < _ROUNDING:
+        return -np.inf
+    with np.errstate(all="ignore"):
+        k = float(array_stats.psislw(-finite)[1])  # psislw negates its input
+    return np.inf if np.isnan(k) else k
+
+
+def is_futile(sample: Weighted) -> bool:
+    """Whether more draws from the same proposal would not settle."""
+    poor = MIN_ESS <= sample.ess < _CLOSE * len(sample) / 2
+    return poor and pareto_k(sample.log_ratios) > _NO_VARIANCE
+
+
+def weight_checks(
+    sample: Weighted, reduced: Reduced, remedy: str, failure: bool | None = False
+) -> list[Check]:
+    """`failure` is what a bad value means: the fit is wrong, or (None) it cannot be judged."""
+    k, n, ess = pareto_k(sample.log_ratios), len(sample), sample.ess
+    limit = MAX_K if ess >= _CLOSE * n else _STRICT_K
+    tame = k <= limit or sample.weights.max() < _SLIGHT / n
+    heavy = (
+        f"the importance weights have {'a light enough' if tame else 'too heavy a'} tail "
+        f"(Pareto k {k:.2f})"
+    )
+    worth = f"{n:,} importance draws are worth {ess:,.0f} from the posterior"
+    checks = [
+        Check(
+            "importance ESS",
+            ess >= MIN_ESS or failure,
+            ess,
+            MIN_ESS,
+            worth,
+            remedy,
+            MIN_ESS / max(ess, TINY),
+        ),
+        Check("Pareto k", tame or failure, k, limit, heavy, remedy),
+    ]
+    collapsed = reduced.collapsed
+    share = collapsed.unsound_share(sample.points, sample.weights) if collapsed else 0
+    if share > _MAX_UNSOUND:
+        message = f"{share:.0%} of the mass is where a scale is too small to compute with"
+        checks.append(
+            Check(
+                "rounding", None, share, _MAX_UNSOUND, message, "use a non-centred parameterisation"
+            )
+        )
+    return checks

@@ -1,0 +1,1 @@
+"""Where the mass is: modes, tails and starts."""

@@ -1,0 +1,94 @@
+"""Where the bulk of a whole model's posterior is, judged from the modes of its reduced density."""
+
+import numpy as np
+
+from pplkit.density.coordinates import Holding
+from pplkit.density.interface import Target
+from pplkit.density.model import Density
+from pplkit.geometry.modes import Modes, modes_of
+from pplkit.geometry.peak import MAX_NEWTON, Peak, find_peak, typical
+from pplkit.geometry.starts import reined_in
+from pplkit.numerics.arrays import Array
+from pplkit.numerics.normal import Normal
+from pplkit.structure.reduced import reduced_of
+
+# A chain started at a mode with less of the mass than this would only be trapped by it.
+_WORTH_A_CHAIN = 0.002
+# Chains start this many sds out, and no further than this along a log or logit. A start of zero
+# density is drawn in by these factors in turn.
+_DISPERSION, _REACH, _DRAWN_IN = 2, 2, np.r_[0.5 ** np.arange(11), 0][:, None]
+# How many draws about the peak look for a wall.
+_WALL_PROBES = 16
+# The least eigenvalue of a usable Hessian, scaled to a unit diagonal.
+_DEFINITE = 1e-12
+
+
+def _peaks(density: Density, least: float) -> list[Peak]:
+    target = reduced_of(density).target
+    return modes_of(target, density).weighty(least) or [typical(target)]
+
+
+def has_wall(density: Density) -> bool:
+    """Whether the density drops to zero right beside its peak, where NUTS would diverge."""
+    target, peak = reduced_of(density).target, _peaks(density, 0)[0]
+    z = np.random.default_rng(0).standard_normal((_WALL_PROBES, target.dim))
+    offsets = reined_in(target, peak.normal.offsets(z), -_REACH, _REACH)
+    return bool(np.isinf(target.logp(peak.point + offsets)).any())
+
+
+def central_peak(density: Density) -> Peak:
+    """A point in the bulk of a continuous posterior, with the curvature there."""
+    reduced, target, peak = reduced_of(density), density.target, _peaks(density, 0)[0]
+    if not reduced.collapsed:
+        return peak
+    point = reduced.centre(peak.point)
+    if target.dim <= MAX_NEWTON:
+        precision = target.precision(point)
+        scale = np.abs(np.diag(precision)) ** -0.5
+        scaled = precision * scale * scale[:, None]
+        if np.isfinite(scaled).all() and np.linalg.eigvalsh(scaled)[0] > _DEFINITE:
+            return Peak(Normal.of_precision(point, precision), target.at(point), "mode")
+    diagonal = np.abs(target.diagonal_precision(point))
+    return Peak(
+        Normal.of_precision(point, np.where(diagonal > 0, diagonal, 1.0)), target.at(point), "mode"
+    )
+
+
+def dispersed_starts(density: Density, count: int, rng: np.random.Generator) -> Array:
+    """Starts for chains on a continuous posterior: a few sds out from each mode in turn."""
+    reduced, peaks, starts = reduced_of(density), _peaks(density, _WORTH_A_CHAIN), []
+    target = reduced.target
+    for i in range(count):
+        peak = peaks[i % len(peaks)]
+        offset = peak.normal.offsets(_DISPERSION * rng.standard_normal(target.dim))
+        trials = peak.point + reined_in(target, offset, -_REACH, _REACH) * _DRAWN_IN
+        starts.append(trials[np.argmax(np.isfinite(target.logp(trials)))])
+    points = np.array(starts).reshape(count, target.dim)
+    if not reduced.collapsed:
+        return points
+    whole = density.free(reduced.complete(points, rng))
+    return np.where(np.isfinite(whole), whole, density.target.start)
+
+
+def laplace_mixture(target: Target, modes: Modes) -> tuple[list[Normal], list[float]]:
+    """Laplace's approximation at each mode that has any mass, and their shares of it."""
+    peaks = modes.weighty()
+    if target.dim > MAX_NEWTON:
+        peaks = [find_peak(target, peak.point, dense=True) for peak in peaks]
+    return [peak.normal for peak in peaks], list(modes.shares[: len(peaks)]) if peaks else []
+
+
+def about_start(density: Density, count: int) -> Array:
+    """Draws about the first peak, with any discrete variables at their start.
+
+    They stand in for the posterior's when no method has found that.
+    """
+    target = density.target
+    points = np.tile(target.start, (count, 1))
+    if not target.discrete.all():
+        smooth = Holding(target, target.discrete, target.start) if density.discrete else target
+        z = np.random.default_rng(0).standard_normal((count, smooth.dim))
+        peak = typical(smooth)
+        offsets = reined_in(smooth, peak.normal.offsets(z), -_REACH, _REACH)
+        points[:, ~target.discrete] = peak.point + offsets
+    return points

@@ -1,0 +1,160 @@
+"""The search for modes: climb from many dispersed starts, while that finds something new."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import special
+
+from pplkit.cache import cached
+from pplkit.density.interface import Target
+from pplkit.density.model import Density
+from pplkit.geometry.peak import (
+    INFINITELY_FAR,
+    RUNAWAY,
+    Peak,
+    climb_from,
+    escaped,
+    find_peak,
+    first_peak,
+    typical,
+)
+from pplkit.geometry.slabs import slabs
+from pplkit.geometry.starts import point_cost, search_starts
+from pplkit.graph.concavity import is_concave
+from pplkit.numerics.arrays import Array, affordable
+from pplkit.numerics.normal import Normal
+
+_ROUNDS, _MAX_MODES = 5, 64
+# The work to spend on each step of a round's climbs, and the fewest and most climbs in a round.
+_STEP_WORK, _CLIMBS = 6e5, (6, 64)
+# The climbs only sort the starts, so they stop after this many iterations or at this slope in sds.
+_ITERATIONS, _TOLERANCE = 80, 1e-2
+# A mode with less than this share of the mass is not worth another round of searching, and one
+# with less than this changes no result.
+_SLIGHT, _WEIGHTLESS = 1e-4, 1e-9
+# A climb has reached a known mode within this squared distance, unless it is this much higher.
+_BESIDE, _HIGHER = 0.5, 0.01
+# An end this far below the best mode, and this much more for each coordinate, can hold no mass.
+_HOPELESS, _HOPELESS_EACH = 40, 5
+# How many ends may come to nothing new: where a Hessian takes less than this work, and elsewhere.
+_CHEAP_HESSIAN, _PATIENCE_IF_CHEAP, _PATIENCE = 1e5, 8, 3
+# Two modes are one within this squared distance. Other peaks are one if no valley of this depth
+# shows at this many points between them.
+_SAME, _VALLEY, _BETWEEN = 0.01, 0.1, 33
+# Masses that agree to this many decimals are equal, so that a symmetry gives the same order.
+DECIMALS = 6
+
+
+@dataclass(frozen=True)
+class Modes:
+    """The peaks found, heaviest first. `complete` is false if new ones were still turning up."""
+
+    peaks: list[Peak]
+    starts: int
+    complete: bool
+    funnel: bool  # some climb ran off to the edge of a scale's support
+
+    @property
+    def shares(self) -> Array:
+        return special.softmax([peak.log_mass for peak in self.peaks])
+
+    def weighty(self, least: float = _WEIGHTLESS) -> list[Peak]:
+        """The peaks with at least this share of the mass."""
+        return self.peaks[: int((self.shares >= least).sum())] if self.peaks else []
+
+
+@cached
+def modes_of(target: Target, density: Density) -> Modes:
+    """Of a target over some of the variables of `density`, whose prior gives some starts."""
+    if not target.dim:
+        return Modes([Peak(Normal(target.start, np.empty(0)), 0.0, "mode")], 1, True, False)
+    first = first_peak(target)
+    funnel = bool(escaped(target, first).any())
+    peaks = [] if funnel else [first]
+    if is_only_mode(target, first):
+        return Modes(peaks, 1, True, False)
+    rng, starts, complete = np.random.default_rng(0), 0, False
+    count = affordable(_STEP_WORK, point_cost(target), *_CLIMBS)
+    for _ in range(_ROUNDS):
+        before = len(peaks)
+        base = max(peaks, key=lambda peak: peak.log_mass) if peaks else typical(target)
+        points = search_starts(density, target, base, count, rng)
+        funnel |= _add_peaks(target, peaks, points, base)
+        starts += len(points)
+        top = max((peak.log_mass for peak in peaks), default=0)
+        complete = all(peak.log_mass < top + np.log(_SLIGHT) for peak in peaks[before:])
+        if complete or len(peaks) >= _MAX_MODES:
+            break
+    if best := max((p for p in peaks if p.is_mode), key=lambda p: p.log_mass, default=None):
+        peaks += slabs(target, best, max(2, count // 4), rng)
+    peaks.sort(key=lambda peak: -round(peak.log_mass, DECIMALS))
+    return Modes(peaks, starts, complete, funnel)
+
+
+def is_only_mode(target: Target, peak: Peak) -> bool:
+    """Whether the graph proves it, and so that the tails are no heavier than exponential."""
+    return peak.is_mode and target.graph is not None and is_concave(target.graph.logp)
+
+
+def with_modes_at(target: Target, modes: Modes, points: Array) -> Modes:
+    """`modes` and any others above `points`: a chain may find one that the search did not."""
+    peaks = list(modes.peaks)
+    if modes.starts > 1:
+        _add_peaks(target, peaks, points, peaks[0])
+    return replace(modes, peaks=peaks)
+
+
+def _add_peaks(target: Target, peaks: list[Peak], starts: Array, base: Peak) -> bool:
+    """Climb from `starts` and append each new peak; true if any climb escaped down a funnel."""
+
+    def at_known(points: Array, values: Array) -> Array:
+        """Beside a known mode and no higher: a spike may stand within a wider one."""
+        found = np.zeros(len(points), bool)
+        for peak in filter(lambda peak: peak.is_mode, peaks):
+            found |= (peak.normal.distance(points) < _BESIDE) & (values < peak.logp + _HIGHER)
+        return found
+
+    def in_neck(points: Array, values: Array) -> Array:
+        gone = (np.abs(points - base.point)[:, target.transformed] > RUNAWAY).any(axis=1)
+        return gone & (values > base.logp)
+
+    def arrived(points: Array, values: Array) -> Array:
+        return at_known(points, values) | in_neck(points, values)
+
+    result = climb_from(target, starts, base.normal, _ITERATIONS, _TOLERANCE, arrived)
+    funnel, wasted = False, 0
+    patience = _PATIENCE_IF_CHEAP if target.work * target.dim < _CHEAP_HESSIAN else _PATIENCE
+    for i in np.lexsort((-result.values, ~result.converged)):
+        end = result.points[[i]], result.values[[i]]
+        if wasted >= patience or len(peaks) >= _MAX_MODES:
+            break
+        if (
+            result.values[i] < base.logp - _HOPELESS - _HOPELESS_EACH * target.dim
+            or at_known(*end)[0]
+        ):
+            continue
+        if in_neck(*end)[0]:
+            funnel = True
+            continue
+        peak = find_peak(target, result.points[i])
+        hills = (known for known in peaks if known.ending != "slab")
+        if escaped(target, peak).any():
+            funnel, wasted = True, wasted + 1
+        elif _holds_mass(peak) and not any(_same(target, peak, known) for known in hills):
+            peaks.append(peak)
+        else:
+            wasted += 1
+    return funnel
+
+
+def _holds_mass(peak: Peak) -> bool:
+    plateau = peak.ending == "singular" and peak.normal.sd.max() < INFINITELY_FAR
+    return plateau or peak.ending in ("mode", "kink", "wall")
+
+
+def _same(target: Target, a: Peak, b: Peak) -> bool:
+    """Whether two peaks are one hill: close together, or with no valley between them."""
+    if a.is_mode and b.is_mode and not a.normal.is_diagonal:
+        return all(p.normal.distance(q.point[None])[0] < _SAME for p, q in ((a, b), (b, a)))
+    between = target.logp(np.linspace(a.point, b.point, _BETWEEN))
+    return bool(between.min() > min(a.logp, b.logp) - _VALLEY)

@@ -1,0 +1,251 @@
+"""Does the posterior exist, and does it have means and variances?
+
+The density is followed far out along rays, and along ridges where other coordinates keep to their
+conditional mode. If a slice through a generic point does not integrate, the whole does not.
+"""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from pplkit.cache import cached
+from pplkit.density.coordinates import Holding
+from pplkit.density.interface import Target
+from pplkit.density.model import Density
+from pplkit.density.prior import is_cut_off, may_be_heavy, unguarded
+from pplkit.errors import ImproperPosteriorError
+from pplkit.geometry.modes import is_only_mode
+from pplkit.geometry.peak import MAX_NEWTON, Peak, escaped, first_peak, involved, newton, typical
+from pplkit.graph.node import ancestry
+from pplkit.graph.ops import elementwise as fn
+from pplkit.numerics.arrays import TINY, Array, affordable
+from pplkit.structure.reduced import reduced_of
+
+# How far a walk goes: in sds for a plain coordinate, in units of the log or logit otherwise.
+_RAY = {False: 10.0 ** np.arange(2, 13, 2), True: np.array([10.0, 20, 40, 80, 160, 300])}
+_RIDGE = {False: 10.0 ** np.array([2, 4, 7, 10]), True: np.array([3.0, 6, 9, 12])}
+_OBLIQUE = 10.0 ** np.arange(1, 11, 3)
+# The fewest places, with the base and one sd from it, that make a walk on each scale or a ridge.
+_LONG_ENOUGH, _LONG_RIDGE = {False: 6, True: 4}, 5
+# Log mass that falls more slowly than this, for each unit of log distance, is taken as level. Along
+# a ridge Laplace's method adds error, and a share of a moment adds that of the values.
+_LEVEL, _LEVEL_RIDGE, _LEVEL_SHARE = 1e-4, 1e-3, 4e-3
+# A ridge has reached its final slope if the last two differ by less than this, plus this share.
+_STEADY, _STEADY_SHARE = 0.02, 0.1
+# A rise in a log that is more than rounding, and a growth for each unit that is exponential.
+_RISE, _EXPONENTIAL = 0.1, 0.2
+# A tail is ignored if it moves a moment by less than this share.
+_SLIGHT = 1e-4
+# Walks start this many sds from the peak, to avoid any symmetry; an sd counts up to `_WIDEST`.
+_GENERIC, _WIDEST = 0.1, 1e3
+# The density must be gone this far along a log or logit, or this many sds along a plain line, for
+# a ridge to be skipped. A prior's cut-off is looked for this far out.
+_FAR_SCALE, _FAR_SDS, _PAST_ANY_WALK = 6.0, 30, 100
+# A fall in log density after which nothing further out can matter, unless the prior is improper.
+_GONE = 100.0
+_OVERFLOW = 700.0  # the log of about the largest float
+# The work to spend on rays, the fewest and most coordinates that get them, and the most ridges.
+_RAY_WORK, _RAYS, _MAX_RIDGES = 1e8, (8, 64), 8
+
+
+@dataclass(frozen=True)
+class _Walk:
+    """Log mass per unit of `reach` (log distance), and promised values; the base comes first."""
+
+    reach: Array
+    log_mass: Array
+    values: Array
+
+    def slopes(self) -> Array:
+        return np.diff(self.log_mass[1:]) / np.diff(self.reach[1:])
+
+    def is_steady(self) -> bool:
+        if len(self.reach) < _LONG_RIDGE:
+            return False
+        before, last = self.slopes()[-2:]
+        return bool(abs(last - before) < _STEADY + _STEADY_SHARE * abs(last))
+
+    def moment_counts(self, least_growth: float = 0.0) -> Array:
+        """2, 1 or 0 for each promised value: whether its share of a moment keeps growing.
+
+        Only values whose log grows faster than `least_growth`, per unit of reach, are judged.
+        """
+        with np.errstate(all="ignore"):
+            size = np.log(np.abs(self.values - self.values[0]) + TINY)
+        # The last two places where a value is finite; if it overflows at once, the overflow too.
+        finite = np.logical_and.accumulate(np.isfinite(size), axis=0).sum(axis=0)
+        rows = np.maximum(finite, _LONG_ENOUGH[True]) - np.array([[2], [1]])
+        scale, size = size[1], np.minimum(np.take_along_axis(size, rows, axis=0), _OVERFLOW)
+        span = np.diff(self.reach[rows], axis=0)[0]
+        rising = (size[1] > size[0] + _RISE + least_growth * span) | (size[0] == _OVERFLOW)
+        out = np.full(finite.size, 2)
+        for order in (2, 1):
+            share = self.log_mass[rows] + order * size
+            growing = (share[1] - share[0] > -_LEVEL_SHARE * span) | (size[1] == _OVERFLOW)
+            matters = share[1] - (self.log_mass[1] + order * scale) > np.log(_SLIGHT)
+            out[rising & growing & matters] = order - 1
+        return out
+
+
+def count_moments(density: Density) -> Array:
+    """How many moments, up to 2, each promised column has. Raises if there is no posterior."""
+    reduced = reduced_of(density)
+    # Only the joint density shows the tails of the variables that were integrated out.
+    wanted = unguarded(density) or density.graphs.deterministics
+    joint = reduced.collapsed and wanted and density.target.dim <= MAX_NEWTON
+    return np.minimum(
+        moments_along(density.target, density) if joint else 2,
+        moments_along(reduced.target, density),
+    )
+
+
+def _refuse(target: Target, coordinates: Array, how: str) -> ImproperPosteriorError:
+    names = target.names(coordinates)
+    return ImproperPosteriorError(
+        f"The posterior does not exist: its density {how} {names}, so it has no finite integral. "
+        f"Give {names} a proper prior that rules this out, or check that the data identify it."
+    )
+
+
+@cached
+def moments_along(target: Target, density: Density) -> Array:
+    """`count_moments`, as far as walks over the coordinates of one target show."""
+    counts = np.full(density.promised_size, 2)
+    if target.dim == 0:
+        return counts
+    peak, base = first_peak(target), typical(target)
+    sd, open_ended = base.normal.sd, target.mask(unguarded(density))
+    noise = np.random.default_rng(0).normal(size=target.dim)
+    point = base.point + _GENERIC * np.minimum(sd, _WIDEST) * noise
+    point = point if np.isfinite(target.at(point)) else base.point
+    if peak.direction is not None:
+        _follow_trouble(target, peak, point, open_ended)
+    # A concave log density with a mode has exponential tails, though exp of it may not.
+    in_exponent = _in_exponent(target)
+    suspects = target.transformed | in_exponent | (not is_only_mode(target, peak))
+    troubled = np.zeros(target.dim, bool) if peak.direction is None else involved(peak.direction)
+    order = np.lexsort((-sd, _rank_in_variable(target, sd), ~troubled, ~open_ended))
+    order = order[suspects[order]]
+    for j, sign in product(order[: affordable(_RAY_WORK, target.work, *_RAYS)], (1, -1)):
+        walk = _ray(target, point, j, sign, sd[j], target.transformed[j])
+        if walk and walk.slopes()[-1] > -_GONE and not _cut(density, target, point, j, sign):
+            if open_ended[j] and walk.slopes()[-1] > -_LEVEL:
+                raise _refuse(target, j, "does not fall off in the tail of")
+            counts = np.minimum(counts, walk.moment_counts())
+        # A plain coordinate may be a log in all but name, with values that grow as its exp.
+        if in_exponent[j] and (walk := _ray(target, point, j, sign, sd[j], True)):
+            counts = np.minimum(counts, walk.moment_counts(least_growth=_EXPONENTIAL))
+    runaway = escaped(target, peak)
+    heavy = target.mask([v for v in target.variables if may_be_heavy(v)])
+    for j, sign in product(order[(open_ended | heavy | runaway)[order]][:_MAX_RIDGES], (1, -1)):
+        ran = runaway[j] and peak.direction is not None and peak.direction[j] * sign > 0
+        towards_edge = target.transformed[j] and sign < 0
+        suspect = ran or (open_ended[j] if towards_edge else not _falls(target, base, j, sign))
+        walk = _ridge(target, base, j, sign) if suspect else None
+        if walk and walk.is_steady() and not _cut(density, target, point, j, sign):
+            if (open_ended[j] or ran) and walk.slopes()[-1] > -_LEVEL_RIDGE:
+                raise _refuse(target, j, "does not fall off along a ridge in")
+            counts = np.minimum(counts, walk.moment_counts())
+    return counts
+
+
+def _in_exponent(target: Target) -> Array:
+    """The plain coordinates that a promised value may take the exp of."""
+    if (graph := target.graph) is None:
+        return ~target.transformed
+    outputs = (node for node, _ in graph.promised.values())
+    sources = {x for node in ancestry(outputs) if node.op is fn.exp for x in node.sources}
+    return target.mask([v for v in target.variables if not v.transform and v.free in sources])
+
+
+def _cut(density: Density, target: Target, point: Array, j: int, sign: int) -> bool:
+    """Whether the prior ends a walk on the log scale, further out than the walk could go."""
+    variable = target.variables[target.owner[j]]
+    far = point + sign * _PAST_ANY_WALK * (np.arange(target.dim) == j)
+    return bool(target.transformed[j]) and is_cut_off(
+        density, variable, np.array([point, far])[:, target.slices[variable]]
+    )
+
+
+def _rank_in_variable(target: Target, sd: Array) -> Array:
+    return np.concatenate([np.argsort(np.argsort(-sd[part])) for part in target.slices.values()])
+
+
+def _follow_trouble(target: Target, peak: Peak, point: Array, open_ended: Array) -> None:
+    """Refuse if the density never falls in the direction where the climb found no maximum."""
+    assert peak.direction is not None
+    direction = np.where(involved(peak.direction) & ~target.transformed, peak.direction, 0.0)
+    for guess in (direction, np.where(target.transformed, 0, peak.point - target.start)):
+        if not guess.any() or not open_ended[guess != 0].all():
+            continue
+        unit = (
+            guess
+            / np.abs(guess).max()
+            * max(1, np.abs(point[guess != 0]).max(), peak.normal.sd[guess != 0].max())
+        )
+        for sign in (1, -1):
+            found = target.logp(point + sign * _OBLIQUE[:, None] * unit)
+            if np.isfinite(found).all() and found[-1] > found[0] - _RISE:
+                raise _refuse(target, guess != 0, "is flat or rising in a direction that involves")
+
+
+def _distances(logarithmic: bool, sd: float, steps: dict[bool, Array]) -> tuple[Array, Array]:
+    """Offsets from the base, which is first and followed by one sd, and their log distances."""
+    if logarithmic:
+        offsets = np.r_[0, min(sd, 1), steps[True]]
+        return offsets, offsets
+    offsets = np.r_[0, sd, (max(sd, 1) if steps is _RAY else sd) * steps[False]]
+    return offsets, np.log(np.r_[sd, offsets[1:]])
+
+
+def _walk(
+    target: Target, logarithmic: bool, reach: Array, logp: Array, points: Array
+) -> _Walk | None:
+    """A walk up to where the density is zero or cannot be computed, if that is long enough."""
+    kept = int(np.argmin(np.r_[np.isfinite(logp), False]))
+    if kept < _LONG_ENOUGH[bool(logarithmic)]:
+        return None
+    log_mass = logp[:kept] + (0 if logarithmic else reach[:kept])
+    return _Walk(reach[:kept], log_mass, target.promised_values(points[:kept]))
+
+
+def _ray(
+    target: Target, point: Array, j: int, sign: int, sd: float, logarithmic: bool
+) -> _Walk | None:
+    offsets, reach = _distances(logarithmic, sd, _RAY)
+    points = np.tile(point, (len(offsets), 1))
+    points[:, j] += sign * offsets
+    return _walk(target, logarithmic, reach, target.logp(points), points)
+
+
+def _falls(target: Target, base: Peak, j: int, sign: int) -> bool:
+    """Whether the density is gone, far along the line that the other coordinates regress on."""
+    normal = base.normal
+    if not base.is_mode or normal.is_diagonal:
+        return False
+    line = normal.offsets(normal.root[j] / normal.sd[j] ** 2)
+    if target.transformed[j]:  # each plain coordinate may widen in step with a scale
+        distance, allowance = _FAR_SCALE, _FAR_SCALE * (~target.transformed).sum()
+        line = np.where(target.transformed, np.arange(target.dim) == j, 0.0)
+    else:
+        distance, allowance = _FAR_SDS * normal.sd[j], 0
+    return target.at(base.point + sign * distance * line) < base.logp - _GONE - allowance
+
+
+def _ridge(target: Target, base: Peak, j: int, sign: int) -> _Walk | None:
+    """Walk along coordinate j with the plain coordinates integrated out by Laplace's method."""
+    offsets, reach = _distances(target.transformed[j], base.normal.sd[j], _RIDGE)
+    moving = ~target.transformed & (np.arange(target.dim) != j)
+    point, found, points = base.point.copy(), [], []
+    for offset in offsets if moving.sum() <= MAX_NEWTON else []:
+        point[j] = base.point[j] + sign * offset
+        spread = np.zeros(target.dim)
+        if moving.any():
+            inner = newton(Holding(target, ~moving, point), point[moving])
+            if not inner.is_mode:
+                break
+            point[moving], spread[moving] = inner.point, inner.normal.sd
+        found.append(inner.log_mass if moving.any() else target.at(point))
+        points.append(point + spread)
+    return _walk(target, target.transformed[j], reach, np.array(found), np.array(points))

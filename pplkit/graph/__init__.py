@@ -1,0 +1,1 @@
+"""Flat expression graphs: their ops, lowering from PyTensor, derivatives and evaluators."""

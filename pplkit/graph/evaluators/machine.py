@@ -1,0 +1,113 @@
+"""Finished code for the kernel, and each thread's means of running it."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextvars import copy_context
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from threading import Thread
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pplkit.clock import wait_for
+from pplkit.graph.evaluators import opcodes as op
+from pplkit.numerics.arrays import Array
+
+
+class Callback(NamedTuple):
+    """A NumPy function, and where its arguments and its result are in memory."""
+
+    function: Callable[..., Array]
+    args: Sequence[slice]
+    out: slice
+
+
+@dataclass(frozen=True, eq=False)
+class Machine:
+    """`memory` is as each worker starts with it. The code holds the addresses of `kept`."""
+
+    code: Array
+    ints: Array
+    memory: Array
+    results: slice
+    callbacks: Sequence[Callback]
+    kept: Sequence[Array]
+
+
+@cache
+def _loading(name: str) -> Future[Any]:
+    future = Future[Any]()
+
+    def load() -> None:
+        try:
+            future.set_result(import_module(f"pplkit.graph.evaluators.{name}"))
+        except BaseException as error:
+            future.set_exception(error)
+
+    Thread(target=load).start()
+    return future
+
+
+def compiled_module(name: str) -> Any:
+    """Import "kernel" or "sweep". They compile the first time, which a budget need not wait for."""
+    future = _loading(name)
+    return future.result() if future.done() else wait_for(future)
+
+
+class Worker:
+    """One thread's copy of a machine's memory. Compiled code reaches it through `address`."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self.memory = machine, machine.memory.copy()
+        self.kernel = compiled_module("kernel")
+        self.header = header = np.zeros(op.HEADER_FIELDS, np.uint64)
+        self.address = header.ctypes.data
+        self._errors: list[BaseException] = []
+        self._callback = _as_c_function(machine.callbacks, self.memory, header, self._errors)
+        header[op.CODE], header[op.INTEGERS] = machine.code.ctypes.data, machine.ints.ctypes.data
+        header[op.MEMORY], header[op.COMPUTE] = self.memory.ctypes.data, self.kernel.compute.address
+        header[op.CALLBACK] = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
+        header[op.RESULTS] = machine.results.start
+
+    def halt(self) -> None:
+        """Make compiled code that is running on another thread give up."""
+        self.header[op.HALTED] = 1
+
+    def raise_any_error(self) -> None:
+        """What a callback raised could not pass through compiled code, so it is raised here."""
+        if self._errors:
+            raise self._errors[0]
+
+    def fill(self, points: Array, out: Array) -> None:
+        """A row of results for each row of inputs. Both are contiguous arrays of doubles."""
+        self.kernel.each_row(self.address, points, out)
+        self.raise_any_error()
+
+    def __call__(self, point: Array) -> Array:
+        out = np.empty((1, self.machine.results.stop - self.machine.results.start))
+        self.fill(np.ascontiguousarray(point, float)[None], out)
+        return out[0]
+
+
+def _as_c_function(
+    callbacks: Sequence[Callback], memory: Array, header: Array, errors: list[BaseException]
+) -> Any:
+    context = copy_context()  # it holds the deadline, which other threads would not see
+
+    def run(which: int) -> int:
+        try:
+            function, args, out = callbacks[which]
+            memory[out] = np.nan
+            if not header[op.HALTED]:
+                with np.errstate(all="ignore"):
+                    memory[out] = function(*(memory[None, arg] for arg in args))[0]
+        except BaseException as error:
+            errors.append(error)
+            header[op.HALTED] = 1
+        return 0
+
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_uint64)
+    return signature(lambda which: context.run(run, which))

@@ -1,0 +1,51 @@
+"""The addresses of compiled functions in NumPy and SciPy, which the kernel calls with no GIL."""
+
+import ctypes
+from functools import cache
+from typing import Any
+
+import numpy as np
+from scipy.linalg import cython_blas, cython_lapack
+
+_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class StridedLoop(ctypes.Structure):
+    """What NumPy tells a compiler of a ufunc's loop; see `np.ufunc._get_strided_loop`."""
+
+    _fields_ = (
+        ("function", ctypes.c_size_t),
+        ("context", ctypes.c_size_t),
+        ("auxdata", ctypes.c_size_t),
+        ("requires_gil", ctypes.c_bool),
+    )
+
+
+@cache
+def _capsule(ufunc: Any) -> Any:
+    """Kept for good, as the loop lives only as long as this does."""
+    double = np.dtype(float)
+    dtypes, capsule = ufunc._resolve_dtypes_and_context((double,) * ufunc.nin + (None,))
+    if any(dtype != double for dtype in dtypes):
+        return None
+    ufunc._get_strided_loop(capsule)
+    return capsule
+
+
+def strided_loop(ufunc: Any) -> StridedLoop | None:
+    """A ufunc's loop over doubles, if it has one that needs no GIL."""
+    if (capsule := _capsule(ufunc)) is None:
+        return None
+    loop = StridedLoop.from_address(_pointer(capsule, b"numpy_1.24_ufunc_call_info"))
+    return None if loop.requires_gil else loop
+
+
+def fortran_routine(name: str) -> int:
+    """Of SciPy's BLAS or LAPACK."""
+    capsule = (cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__)[name]
+    return _pointer(capsule, _name(capsule))

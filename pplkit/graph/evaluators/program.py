@@ -1,0 +1,121 @@
+"""A function of batches of points, run on whichever evaluator is predicted to be quicker.
+
+The choice rests on counts of work and never on the clock, so a seeded run repeats exactly.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import copy_context
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pplkit.clock import check_time
+from pplkit.graph.evaluators.assembler import assemble
+from pplkit.graph.evaluators.batches import Batches
+from pplkit.graph.evaluators.machine import Machine, Worker
+from pplkit.graph.node import Node
+from pplkit.graph.ops.draws import Random
+from pplkit.graph.ops.opaque import Opaque
+from pplkit.numerics.arrays import Array, split
+from pplkit.threads import cores, in_threads
+
+# Elements in the widest temporary of a chunk: few enough to stay in cache, and the most allowed
+# when up to `_SHARING` points are taken together to share one pass over a large data matrix.
+_CHUNK, _LARGEST_CHUNK, _SHARING = 2**16, 2**21, 16
+# Predicted seconds: for a NumPy call, a kernel instruction and an elementwise operation, and to
+# load the kernel and assemble one node for it.
+_CALL, _INSTRUCTION, _ELEMENT, _LOAD, _ASSEMBLE = 1.5e-6, 6e-9, 1e-9, 0.1, 3e-5
+# Seconds of work that repay starting threads, and between looks at the clock.
+_PARALLEL, _SPELL = 0.02, 0.05
+
+
+class Program:
+    """A function from batches of `inputs` to batches of `outputs`, each given with its length.
+
+    Arrays have one row for each point, or a single row that all points share. It starts on NumPy,
+    and moves to the kernel once that would have saved what loading the kernel costs.
+    """
+
+    def __init__(self, inputs: Sequence[Node], outputs: Sequence[tuple[Node, int]]) -> None:
+        self.inputs, self.outputs = list(inputs), list(outputs)
+        self._batches = Batches(inputs, [node for node, _ in outputs])
+        computed = self._batches.computed
+        self.work = sum(node.op.work(node) for node in computed)
+        self._steps = sum(node.op.steps(node) for node in computed)
+        self._is_pure = not any(isinstance(n.op, Random | Opaque) for n in _within(computed))
+        widest = max([1, *(node.size for node in computed)])
+        self._chunk = max(1, _CHUNK // widest, min(_SHARING, _LARGEST_CHUNK // widest))
+        self._unpaid = _LOAD + _ASSEMBLE * len(computed)
+
+    @cached_property
+    def machine(self) -> Machine:
+        return assemble(self.inputs, self.outputs)
+
+    def __call__(self, *args: Array, rng: Any = None, rows: int | None = None) -> list[Array]:
+        rows = max((len(arg) for arg in args), default=1) if rows is None else rows
+        saved = self._saving(rows, shared=any(len(arg) < rows for arg in args))
+        self._unpaid -= max(saved, 0)
+        if saved > 0 and self._unpaid <= 0:
+            return self.on_kernel(args, rows)
+        return self.on_numpy(args, rows, rng)
+
+    def _saving(self, rows: int, shared: bool) -> float:
+        """The seconds that the kernel would save. It redoes for each row what they all share."""
+        if not (self._is_pure and self.inputs):
+            return 0.0
+        calls = self._steps * np.ceil(rows / self._chunk)
+        return calls * _CALL - rows * (self._steps * _INSTRUCTION + shared * self.work * _ELEMENT)
+
+    def on_numpy(self, args: Sequence[Array], rows: int, rng: Any = None) -> list[Array]:
+        results = [np.empty((rows, size)) for _, size in self.outputs]
+
+        def fill(part: slice) -> None:
+            given = [arg if len(arg) == 1 else arg[part] for arg in args]
+            with np.errstate(all="ignore"):
+                values = self._batches(given, rng, part.stop - part.start)
+            for result, value in zip(results, values, strict=True):
+                result[part] = value
+
+        # NumPy holds the GIL between calls, so only long ones gain from threads.
+        long_calls = self._chunk * self.work * _ELEMENT > 2 * self._steps * _CALL
+        parallel = self._is_pure and long_calls and rows * self.work * _ELEMENT > _PARALLEL
+        _in_parts(fill, rows, self._chunk, parallel)
+        return results
+
+    def on_kernel(self, args: Sequence[Array], rows: int) -> list[Array]:
+        sizes, machine = [size for _, size in self.outputs], self.machine
+        points = np.empty((rows, sum(x.size for x in self.inputs)))
+        for part, arg in zip(split(points, [x.size for x in self.inputs]), args, strict=True):
+            part[:] = arg
+        out = np.empty((rows, sum(sizes)))
+        seconds = max(self._steps, 1) * _INSTRUCTION + self.work * _ELEMENT
+        parallel = rows * seconds > _PARALLEL
+        chunk = max(1, min(int(_SPELL / seconds), -(-rows // cores()) if parallel else rows))
+        _in_parts(lambda part: Worker(machine).fill(points[part], out[part]), rows, chunk, parallel)
+        return split(out, sizes)
+
+    def pointwise(self, calls: float) -> Callable[[Array], Array]:
+        """A function of one point, with inputs and outputs joined, for about that many calls."""
+        if calls * self._saving(1, shared=False) > self._unpaid:
+            return Worker(self.machine)
+        sizes = [x.size for x in self.inputs]
+        return lambda x: np.hstack(self(*split(x[None], sizes)))[0]
+
+
+def _within(nodes: Sequence[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        yield from _within(node.op.inner_nodes())
+
+
+def _in_parts(fill: Callable[[slice], None], rows: int, chunk: int, parallel: bool) -> None:
+    parts = [slice(start, min(start + chunk, rows)) for start in range(0, rows, chunk)]
+    if parallel and len(parts) > 1:
+        context = copy_context()  # it holds the deadline
+        in_threads(lambda part: context.copy().run(fill, part), parts)
+        return
+    for i, part in enumerate(parts):
+        if i:
+            check_time()
+        fill(part)

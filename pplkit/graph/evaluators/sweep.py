@@ -1,0 +1,137 @@
+"""The compiled loop that runs Markov chain sweeps: arithmetic, random draws and slice steps."""
+
+import math
+
+import numpy as np
+from numba import types
+
+from pplkit.graph.evaluators import opcodes as op
+from pplkit.graph.evaluators.jit import call, for_python, inner, pointer
+from pplkit.numerics.arrays import TINY, Array
+
+ONE, _ROW_BYTES = np.uint64(1), np.uint64(8 * op.FIELDS)
+_STEPPING_LEFT, _STEPPING_RIGHT, _SHRINKING, _GIVING_UP, _DONE = range(5)
+# The most widths by which a slice's interval grows.
+_MAX_STEPS = 20
+# A log weight this far below the greatest changes no digit of their sum.
+_NEGLIGIBLE = -37
+# While tuning, a width keeps this share of itself at each step, and settles at this many jumps.
+_KEPT, _JUMPS = 0.9, 4.0
+# An interval this narrow, relative to its place, has shrunk to nothing.
+_ROUNDING = 1e-15
+
+
+@inner()
+def _category(m: Array, logits: int, stride: int, count: int, uniform: float) -> float:
+    """Draw from log weights, which are overwritten."""
+    top, total = -np.inf, 0.0
+    for k in range(count):
+        if m[logits + k * stride] > top:
+            top = m[logits + k * stride]
+    for k in range(count):
+        gap = m[logits + k * stride] - top
+        total += 1.0 if gap == 0 else math.exp(gap) if gap > _NEGLIGIBLE else 0.0
+        m[logits + k * stride] = total
+    chosen = 0.0
+    for k in range(count - ONE):
+        chosen += m[logits + k * stride] <= uniform * total
+    return chosen
+
+
+@inner()
+def _advance(m: Array, s: int, n: int, x: int, logp: float, uniform: float, adapt: bool) -> bool:
+    """Move one element's slice step on, given the log density at `m[x]`; true once it is done.
+
+    Stepping out and shrinkage follow Neal (2003), Slice sampling, figures 3 and 5.
+    """
+    left, right, phase = s + op.LEFT * n, s + op.RIGHT * n, s + op.PHASE * n
+    width, origin, inside = m[s], m[s + op.ORIGIN * n], np.inf > logp > m[s + op.LEVEL * n]
+    if m[phase] == _STEPPING_LEFT:
+        if inside and m[s + op.LEFT_STEPS * n] > 0:
+            m[left] -= width
+            m[s + op.LEFT_STEPS * n] -= 1
+            m[x] = m[left]
+        else:
+            m[phase], m[x] = _STEPPING_RIGHT, m[right]
+        return False
+    if m[phase] == _STEPPING_RIGHT:
+        if inside and m[s + op.RIGHT_STEPS * n] > 0:
+            m[right] += width
+            m[s + op.RIGHT_STEPS * n] -= 1
+            m[x] = m[right]
+            return False
+        m[phase] = _SHRINKING
+    elif inside or m[phase] == _GIVING_UP:
+        if adapt:
+            m[s] = _KEPT * width + (1 - _KEPT) * _JUMPS * abs(m[x] - origin)
+        m[phase] = _DONE
+        return True
+    else:
+        m[left if m[x] < origin else right] = m[x]
+    m[x] = m[left] + uniform * (m[right] - m[left])
+    if not m[right] - m[left] > _ROUNDING * (abs(origin) + width):
+        m[phase], m[x] = _GIVING_UP, origin
+    return False
+
+
+@inner()
+def _slice(row: Array, ints: Array, m: Array, rng: np.random.Generator, adapt: bool) -> bool:
+    """Update the elements of one colour together, then the next; true when all are done."""
+    x, n, logp, stride = np.int64(row[1]), np.int64(row[2]), np.int64(row[3]), np.int64(row[4])
+    state, colours = np.int64(row[5]), np.int64(row[6])
+    in_hand, count = state + op.SLICE_FIELDS * n, np.int64(ints[colours])
+    colour, members = np.int64(m[in_hand]), colours + count + 2
+    done = True
+    if colour:
+        for k in range(np.int64(ints[colours + colour]), np.int64(ints[colours + colour + 1])):
+            j = np.int64(ints[members + k])
+            if m[state + j + op.PHASE * n] != _DONE:
+                found = m[logp + j * stride]
+                done &= _advance(m, state + j, n, x + j, found, rng.random(), adapt)
+    if not done:
+        return False
+    if colour == count:
+        m[in_hand] = 0
+        return True
+    colour += 1
+    m[in_hand] = colour
+    for k in range(np.int64(ints[colours + colour]), np.int64(ints[colours + colour + 1])):
+        j = np.int64(ints[members + k])
+        s, steps = state + j, np.floor(_MAX_STEPS * rng.random())
+        m[s + op.ORIGIN * n] = m[x + j]
+        m[s + op.LEVEL * n] = m[logp + j * stride] + math.log(1 - rng.random())
+        m[x + j] -= m[s] * rng.random()
+        m[s + op.LEFT * n], m[s + op.RIGHT * n] = m[x + j], m[x + j] + m[s]
+        m[s + op.LEFT_STEPS * n], m[s + op.RIGHT_STEPS * n] = steps, _MAX_STEPS - 1 - steps
+        m[s + op.PHASE * n] = _STEPPING_LEFT
+    return False
+
+
+@for_python((types.uint64, types.npy_rng, types.float64[:, ::1], types.boolean))
+def sweep(address: int, rng: np.random.Generator, draws: Array, adapt: bool) -> None:
+    """Fill the rows of `draws`, which may have no columns."""
+    header = pointer(address, np.uint64)
+    ints, m = pointer(header[op.INTEGERS], np.uint64), pointer(header[op.MEMORY], np.float64)
+    at, done = np.int64(0), 0
+    while done < len(draws) and not header[op.HALTED]:
+        at = call(header[op.COMPUTE], (address, np.uint64(at)))
+        row = pointer(header[op.CODE] + _ROW_BYTES * np.uint64(at), np.uint64)
+        kind, out, n, a = np.int64(row[0]), row[1], row[2], row[3]
+        if kind == op.NORMAL:
+            for i in range(n):
+                m[out + i] = rng.standard_normal()
+        elif kind == op.GAMMA:
+            for i in range(n):
+                shape = m[a + i]
+                m[out + i] = max(rng.standard_gamma(shape), TINY) if shape > 0 else np.nan
+        elif kind == op.CATEGORY:
+            for i in range(n):
+                m[out + i] = _category(m, a + i, n, row[4], rng.random())
+        elif kind == op.SLICE:
+            if not _slice(row, ints, m, rng, adapt):
+                at = np.int64(row[7]) - 1
+        else:  # RECORD
+            for i in range(draws.shape[1]):
+                draws[done, i] = m[ints[np.int64(a) + i]]
+            at, done = np.int64(-1), done + 1
+        at += 1

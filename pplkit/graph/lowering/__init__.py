@@ -1,0 +1,1 @@
+"""From PyTensor's graphs to nodes."""

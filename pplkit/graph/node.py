@@ -1,0 +1,320 @@
+"""Flat expression graphs with known sizes and the data folded in.
+
+PyTensor's graphs are lowered to these because they are cheap to rebuild, to evaluate in batches
+and to reason about: every value is a vector, and all indexing is a `gather`. A node of size 1
+stands for that value repeated as often as its user needs, so callers keep track of lengths.
+"""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from enum import IntEnum
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from pplkit.numerics.arrays import Array
+
+if TYPE_CHECKING:
+    from pplkit.graph.evaluators.assembler import Assembler, Slot
+
+type Operand = Node | Array | float
+type Restrict = Callable[[Node, Array], Node]
+type Shares = Iterable[tuple[int, Node]]
+
+# Rules that recurse into their arguments stop here, which keeps long chains cheap to build.
+MAX_DEPTH = 24
+
+_serials = itertools.count()
+
+
+class MissingRuleError(NotImplementedError):
+    """An op was asked for something that it has no rule for."""
+
+    def __init__(self, op: Op, rule: str) -> None:
+        super().__init__(f"The op {op.name} has no {rule}.")
+
+
+class Range(IntEnum):
+    """What is proved of a node's values. Each implies those before it."""
+
+    ANY = 0
+    NONNEGATIVE = 1
+    POSITIVE = 2
+    UNIT = 3  # strictly between 0 and 1
+
+
+class Bend(NamedTuple):
+    """What is proved of a node as a function of the inputs. An affine one is both."""
+
+    convex: bool = False
+    concave: bool = False
+
+    def times(self, weights: Array) -> Bend:
+        """Of sums of the node's elements with these constant weights."""
+        if all(self) or weights.min() >= 0:
+            return self
+        return Bend(self.concave, self.convex) if weights.max() <= 0 else Bend()
+
+    @classmethod
+    def of_all(cls, bends: Sequence[Bend]) -> Bend:
+        return cls(all(bend.convex for bend in bends), all(bend.concave for bend in bends))
+
+
+class Op(ABC):
+    """All that is known of one operation.
+
+    An op that lacks one of the four abstract rules cannot be made. The properties after them
+    default to "nothing is known", which is always safe.
+    """
+
+    name: str
+    key: Hashable = None  # tells apart ops of one class, for sharing nodes
+    elementwise = False  # each row reads the same row of each argument
+    linear = False  # a constant linear map of all its arguments together
+    bilinear = False  # linear in each of two arguments
+    tiles = False  # it has a rule for `tiled`
+
+    @abstractmethod
+    def value(self, node: Node) -> Callable[..., Array]:
+        """A NumPy function of the arguments. Each has a row for each point, or one for all."""
+
+    @abstractmethod
+    def emit(self, node: Node, assembler: Assembler, *args: Slot) -> Slot:
+        """Add the kernel's instructions for one point, and return where the result is."""
+
+    @abstractmethod
+    def pull_back(self, node: Node, weight: Node, wanted: Sequence[bool], careful: bool) -> Shares:
+        """The derivative of sum(weight * node), at least by the arguments `wanted`, by position.
+
+        If `careful`, a weight of zero must win over a slope that is infinite or NaN.
+        """
+
+    @abstractmethod
+    def rebuild(self, node: Node, *args: Node) -> Node:
+        """The same operation on other arguments, simplified anew."""
+
+    def work(self, node: Node) -> float:
+        """Roughly the number of elementwise operations that the node is worth."""
+        return node.size
+
+    def steps(self, node: Node) -> float:
+        """How many NumPy calls, or kernel instructions, that work is cut into."""
+        return 1
+
+    def inner_nodes(self) -> Sequence[Node]:
+        """The nodes of a graph that the op runs."""
+        return ()
+
+    def skips_elements(self, node: Node) -> bool:
+        """Whether some element of an argument may go unused."""
+        return True
+
+    def bend(self, node: Node, args: Sequence[Bend]) -> Bend:
+        """By the composition rules of disciplined convex programming."""
+        return Bend()
+
+    def reads(self, node: Node, i: int) -> Any:
+        """A sparse matrix of the elements of argument i that each row reads; None if any."""
+        return None
+
+    def restricted(self, node: Node, rows: Array, restrict: Restrict) -> Node | None:
+        """`node[rows]` with the other rows never computed, if that can be done."""
+        return None
+
+    def row_keys(self, node: Node, keys_of: Callable[[Node], Array]) -> Sequence[Array]:
+        """Arrays of numbers such that rows which agree in all of them are always equal."""
+        return [np.arange(node.size)]
+
+    def tiled(self, node: Node, args: Sequence[Node | None], count: int) -> Node | None:
+        """The node for `count` cases, one after another, if it can be built at once.
+
+        Each of `args` holds the cases of an argument, or is None if they are all the same.
+        """
+        return None
+
+    def spelled_out(self, node: Node, most: int) -> Node | None:
+        """The node in simpler ops, for analysis, if that takes no more than `most` elements."""
+        return None
+
+
+class Node:
+    """One vector in an expression. Build nodes with the functions in `ops`."""
+
+    __slots__ = ("args", "constant", "finite", "op", "range", "serial", "size", "sources", "users")
+    __array_ufunc__ = None  # so that `array * node` comes to `__rmul__`
+
+    def __init__(
+        self,
+        op: Op,
+        args: tuple[Node, ...],
+        size: int,
+        range: Range = Range.ANY,
+        finite: bool = False,
+        is_source: bool = False,
+    ) -> None:
+        self.op, self.args, self.size = op, args, int(size)
+        self.range, self.finite = range, finite
+        self.constant = type(op) is Constant
+        self.serial = next(_serials)
+        self.users: dict[Hashable, Node] = {}
+        self.sources: frozenset[Node] = frozenset([self] if is_source else [])
+        for arg in args:
+            if not arg.sources <= self.sources:
+                self.sources = self.sources | arg.sources if self.sources else arg.sources
+
+    @property
+    def data(self) -> Array:
+        """The values of a constant."""
+        assert isinstance(self.op, Constant)
+        return self.op.values
+
+    @property
+    def whole(self) -> bool:
+        """Whether every input behind this takes only whole numbers."""
+        return all(isinstance(x.op, Input) and x.op.whole for x in self.sources)
+
+    def equals(self, value: float) -> bool:
+        """Whether this is the constant `value`."""
+        return self.constant and self.size == 1 and bool(self.data[0] == value)
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name}[{self.size}]>"
+
+    def __add__(self, other: Operand) -> Node:
+        return _elementwise().add(self, other)
+
+    def __sub__(self, other: Operand) -> Node:
+        return _elementwise().sub(self, other)
+
+    def __rsub__(self, other: Operand) -> Node:
+        return _elementwise().sub(other, self)
+
+    def __mul__(self, other: Operand) -> Node:
+        return _elementwise().mul(self, other)
+
+    def __neg__(self) -> Node:
+        return self * -1.0
+
+    def __pow__(self, exponent: Operand) -> Node:
+        return _elementwise().power(self, exponent)
+
+    def __truediv__(self, other: Operand) -> Node:
+        return self * as_node(other) ** -1.0
+
+    def __rtruediv__(self, other: Operand) -> Node:
+        return self**-1.0 * other
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+@cache
+def _elementwise() -> Any:
+    return import_module("pplkit.graph.ops.elementwise")  # which is written in terms of Node
+
+
+class Leaf(Op):
+    """An op with no arguments, whose value an evaluator is given."""
+
+    def value(self, node: Node) -> Callable[..., Array]:
+        raise MissingRuleError(self, "value, as it is not among the inputs")
+
+    def emit(self, node: Node, assembler: Assembler, *args: Slot) -> Slot:
+        raise MissingRuleError(self, "value, as it is not among the inputs")
+
+    def pull_back(self, node: Node, weight: Node, wanted: Sequence[bool], careful: bool) -> Shares:
+        return ()
+
+    def rebuild(self, node: Node, *args: Node) -> Node:
+        return node
+
+    def bend(self, node: Node, args: Sequence[Bend]) -> Bend:
+        return Bend(True, True)
+
+
+class Input(Leaf):
+    """`example` is a value that the model can take, if one is known."""
+
+    def __init__(self, name: str, whole: bool, example: Array | None) -> None:
+        self.name, self.whole, self.example = name, whole, example
+
+
+class Constant(Leaf):
+    name = "constant"
+
+    def __init__(self, values: Array) -> None:
+        self.values = values
+
+    def row_keys(self, node: Node, keys_of: Callable[[Node], Array]) -> Sequence[Array]:
+        return [self.values]
+
+
+def symbol(
+    name: str,
+    size: int,
+    range: Range = Range.ANY,
+    *,
+    finite: bool = True,
+    whole: bool = False,
+    example: Array | None = None,
+) -> Node:
+    """A new input."""
+    return Node(Input(name, whole, example), (), size, range, finite, is_source=True)
+
+
+def const(values: Any) -> Node:
+    """A constant, shortened to one element if all are equal."""
+    values = np.asarray(values, dtype=float).ravel()
+    if values.size == 0:
+        return Node(Constant(values), (), 0, finite=True)
+    low, high = (float(values[0]),) * 2 if values.size == 1 else (values.min(), values.max())
+    if low == high:
+        values = values[:1].copy()
+    known = Range(int(low >= 0) + int(low > 0) + int(low > 0 and high < 1))
+    return Node(Constant(values), (), values.size, known, bool(-np.inf < low and high < np.inf))
+
+
+def as_node(operand: Operand) -> Node:
+    return operand if isinstance(operand, Node) else const(operand)
+
+
+def shared(
+    op: Op, args: tuple[Node, ...], size: int, range: Range = Range.ANY, finite: bool = False
+) -> Node:
+    """The one node for this operation, so that a repeated subexpression is computed once."""
+    owner = max(args, key=lambda arg: (not arg.constant, arg.serial))
+    names = (arg.data[0] if arg.constant and arg.size == 1 else ("", arg.serial) for arg in args)
+    key = (type(op), op.key, size, *names)
+    if key not in owner.users:
+        owner.users[key] = Node(op, args, size, range, finite)
+    return owner.users[key]
+
+
+def ancestry(
+    outputs: Iterable[Node], through: Iterable[Node] | None = None, stop_at: Container[Node] = ()
+) -> list[Node]:
+    """The nodes behind `outputs`, arguments first; only those that depend on `through` if given.
+
+    Those in `stop_at` are left out, with whatever lies only behind them.
+    """
+    wanted = None if through is None else frozenset(through)
+    seen: set[Node] = set()
+    stack = list(outputs)
+    while stack:
+        node = stack.pop()
+        if node in seen or node in stop_at:
+            continue
+        if wanted is None or not wanted.isdisjoint(node.sources):
+            seen.add(node)
+            stack.extend(node.args)
+    return sorted(seen, key=lambda node: node.serial)
+
+
+def work_of(outputs: Iterable[Node]) -> float:
+    """Roughly the elementwise operations in one evaluation, whichever evaluator runs it."""
+    return sum(node.op.work(node) for node in ancestry(outputs) if not isinstance(node.op, Leaf))

@@ -1,0 +1,82 @@
+"""Random draws. Each node is a source of its own, never shared with a like one."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pplkit.graph.evaluators import opcodes
+from pplkit.graph.node import MissingRuleError, Node, Op, Shares
+from pplkit.graph.ops import moves
+from pplkit.numerics.arrays import TINY, Array
+
+if TYPE_CHECKING:
+    from pplkit.graph.evaluators.assembler import Assembler, Slot
+
+
+class Random(Op):
+    """Its NumPy function takes a generator and a number of rows after the arguments."""
+
+    opcode: int
+
+    @abstractmethod
+    def draw(self, shape: tuple[int, int], rng: Any, *args: Array) -> Array: ...
+
+    def __call__(self, size: int, *args: Node) -> Node:
+        return Node(self, args, size, finite=True, is_source=True)
+
+    def value(self, node: Node) -> Callable[..., Array]:
+        return lambda *args: self.draw((args[-1], node.size), args[-2], *args[:-2])
+
+    def emit(self, node: Node, assembler: Assembler, *args: Slot) -> Slot:
+        return assembler.apply(self.opcode, node.size, *args)
+
+    def pull_back(self, node: Node, weight: Node, wanted: Sequence[bool], careful: bool) -> Shares:
+        raise MissingRuleError(self, "derivative")
+
+    def rebuild(self, node: Node, *args: Node) -> Node:
+        pairs = zip(args, node.args, strict=True)
+        return self(node.size, *(moves.spread(arg, old.size) for arg, old in pairs))
+
+
+class _Normal(Random):
+    name, opcode = "standard normal", opcodes.NORMAL
+
+    def draw(self, shape: tuple[int, int], rng: Any, *args: Array) -> Array:
+        return rng.standard_normal(shape)
+
+
+class _Gamma(Random):
+    """By shape, with rate 1."""
+
+    name, opcode = "standard gamma", opcodes.GAMMA
+
+    def draw(self, shape: tuple[int, int], rng: Any, *args: Array) -> Array:
+        return np.maximum(rng.standard_gamma(args[0], shape), TINY)
+
+
+class _Category(Random):
+    """By log weights, with a row of them for each category and a column for each element."""
+
+    name, opcode = "category", opcodes.CATEGORY
+
+    def draw(self, shape: tuple[int, int], rng: Any, *args: Array) -> Array:
+        size = shape[1]
+        logits = args[0].reshape(len(args[0]), -1, size)
+        below = np.cumsum(np.exp(logits - logits.max(axis=1, keepdims=True)), axis=1)
+        marks = rng.random(shape) * below[:, -1]
+        if len(below) == 1 and below.shape[1] > size:
+            found = [np.searchsorted(below[0, :, j], marks[:, j]) for j in range(size)]
+            return np.column_stack(found).astype(float)
+        return (below < marks[:, None]).sum(axis=1).astype(float)
+
+    def emit(self, node: Node, assembler: Assembler, *args: Slot) -> Slot:
+        logits = assembler.scratch(args[0].size)  # the draw overwrites them
+        assembler.copy(args[0], logits)
+        return assembler.apply(self.opcode, node.size, logits, logits.size // node.size)
+
+
+standard_normal, standard_gamma, category = _Normal(), _Gamma(), _Category()

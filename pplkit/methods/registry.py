@@ -1,0 +1,59 @@
+"""Every method, listed once with its traits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from pplkit.density.model import Density
+from pplkit.methods import advi, cavi, exact, gibbs, importance, laplace, nuts
+from pplkit.methods.run import Run, with_fallback
+from pplkit.results.fit import Fit
+
+
+@dataclass(frozen=True)
+class Method:
+    """Call it with a `Run` to fit.
+
+    Attributes
+    ----------
+    describe
+        How it would treat a model, for `explain`; it raises `NotApplicableError` if it cannot.
+        None for a variant of another.
+    approximate
+        Its answer, and so its evidence, stays biased however long it runs.
+    chains
+        It runs Markov chains, which may need more draws than are to be kept.
+    by_name
+        Users can ask for it, and `compare` runs it by default.
+    in_support
+        Its draws keep within the model's support.
+    title
+        What to call it as a reference, if not its name.
+    """
+
+    work: Callable[[Run], Fit]
+    describe: Callable[[Density], str] | None = None
+    approximate: bool = False
+    chains: bool = False
+    by_name: bool = True
+    in_support: bool = True
+    title: str | None = None
+
+    def __call__(self, run: Run) -> Fit:
+        return with_fallback(self.work, run)
+
+
+METHODS = {
+    "exact": Method(exact.run_exact, exact.describe, title="the exact posterior"),
+    "importance": Method(importance.run_importance, by_name=False, title="importance sampling"),
+    "laplace": Method(laplace.run_laplace, laplace.describe, approximate=True),
+    "laplace_natural": Method(
+        partial(laplace.run_laplace, scale="natural"), approximate=True, in_support=False
+    ),
+    "advi": Method(advi.run_advi, advi.describe, approximate=True),
+    "advi_fullrank": Method(partial(advi.run_advi, family="fullrank"), approximate=True),
+    "cavi": Method(cavi.run_cavi, cavi.describe, approximate=True),
+    "gibbs": Method(gibbs.run_gibbs, gibbs.describe, chains=True),
+    "nuts": Method(nuts.run_nuts, nuts.describe, chains=True),
+}
+NAMED = [name for name, method in METHODS.items() if method.by_name]

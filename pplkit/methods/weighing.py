@@ -1,0 +1,96 @@
+"""The one importance-sampling loop: adapt a proposal, then draw until the checks pass."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+
+from pplkit.checks.accuracy import MIN_ESS
+from pplkit.checks.verdict import Check
+from pplkit.checks.weights import is_futile
+from pplkit.clock import check_time
+from pplkit.density.interface import LogDensity
+from pplkit.methods.drawing import until_passed
+from pplkit.numerics.arrays import affordable
+from pplkit.numerics.proposal import Proposal, Weighted
+
+# Past this many coordinates no proposal is close enough for weights to be of use.
+MAX_WEIGHED = 1000
+# Elementwise operations that one call may spend, and the share of them for a round of adapting.
+_BUDGET, _ROUND_SHARE, _ROUNDS = 2e9, 1 / 8, 10
+# A round takes at least `_BATCH` draws. If they are cheap it takes `_PLENTY`, or this many for each
+# coordinate or for each component if that is more.
+_BATCH, _PLENTY, _FOR_COORDINATE, _FOR_COMPONENT = 1024, 2048, 32, 256
+# The limits on the most draws, and the numbers that they may hold in all.
+_MOST_DRAWS, _ROOM = (4096, 2**17), 3e7
+# Shares of the draws: an ESS that needs no more adapting, and one that is at least of some use.
+_GOOD, _FAIR = 0.6, 0.1
+# A round that raises the ESS by less than this factor is a setback. So many end the adapting, with
+# a fair proposal and with a poor one.
+_GAIN, _SETBACKS_IF_FAIR, _SETBACKS = 1.15, 2, 4
+# The work in drawing and weighing one coordinate of one component, besides its matrix products.
+_COORDINATE_WORK = 10
+# A draw is cheap below this work, counting this much for each promised column.
+_CHEAP, _COLUMN_WORK = 1e4, 30
+
+
+def draws_are_cheap(target: LogDensity, columns: int) -> bool:
+    """If so, more are taken than the promise needs, and the figures reported are more precise."""
+    return target.work + _COLUMN_WORK * columns < _CHEAP
+
+
+def importance_sample(
+    target: LogDensity,
+    start: Proposal,
+    rng: np.random.Generator,
+    judge: Callable[[Weighted], list[Check]],
+    ess: float = 0,
+    least: int = 0,
+    columns: int = 1,
+) -> tuple[Weighted, list[Check]]:
+    """Weighted draws and the checks that `judge` last made of them.
+
+    It aims first at that `ess` and at `least` draws, within the time and the room for `columns`.
+    """
+    each = _COORDINATE_WORK + target.dim / 4
+    cost = _COORDINATE_WORK + target.work + len(start.normals) * target.dim * each
+    plenty = max(_PLENTY, _FOR_COORDINATE * target.dim, _FOR_COMPONENT * len(start.normals))
+    count = 2 ** int(np.log2(affordable(_BUDGET * _ROUND_SHARE, cost, _BATCH, plenty)))
+    sample = _adapted(target, start, count, rng)
+    most = affordable(_BUDGET, cost, _MOST_DRAWS[0], affordable(_ROOM, columns, *_MOST_DRAWS))
+
+    def extended(total: int) -> Weighted:
+        nonlocal sample
+        if total > len(sample) and not is_futile(sample):
+            more = _BATCH * int(np.ceil((total - len(sample)) / _BATCH))
+            sample = sample.joined(_weighted(target, sample.proposal, more, rng))
+        return sample
+
+    if count * MIN_ESS > most * sample.ess:  # no number of draws within reach would do
+        return sample, judge(sample)
+    first = int(np.clip(max(count * ess / sample.ess, least), count, max(count, most)))
+    return until_passed(extended, lru_cache(1)(judge), first, most)
+
+
+def _weighted(
+    target: LogDensity, proposal: Proposal, count: int, rng: np.random.Generator
+) -> Weighted:
+    check_time()
+    points = proposal.draw(count, rng)
+    return Weighted(proposal, points, target.logp(points) - proposal.logpdf(points))
+
+
+def _adapted(target: LogDensity, start: Proposal, count: int, rng: np.random.Generator) -> Weighted:
+    """Adapt while that helps, then take a fresh sample from the best proposal found."""
+    sample = best = _weighted(target, start, count, rng)
+    if sample.ess > _GOOD * count:  # nothing was chosen by looking at it, so it can be kept
+        return sample
+    setbacks = 0
+    for _ in range(_ROUNDS):
+        allowed = _SETBACKS_IF_FAIR if best.ess > _FAIR * count else _SETBACKS
+        if not sample.ess or best.ess > _GOOD * count or setbacks >= allowed:
+            break
+        sample = _weighted(target, sample.adapted(), count, rng)
+        setbacks += sample.ess < _GAIN * best.ess
+        best = sample if sample.ess > best.ess else best
+    return _weighted(target, best.proposal, count, rng)

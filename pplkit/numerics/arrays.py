@@ -1,0 +1,51 @@
+"""Small tools for arrays with one row for each point."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+type Array = NDArray[Any]
+
+# The smallest positive value kept: a Gamma draw with a shape near 0 would otherwise have no log.
+TINY = 1e-300
+# The most numbers held at once when columns are summarised a few at a time.
+_BLOCK = 4_000_000
+
+
+def slices(sizes: Sequence[int]) -> list[slice]:
+    """Where parts of these sizes lie when they are joined end to end."""
+    return [slice(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+def split(rows: Array, sizes: Sequence[int]) -> list[Array]:
+    """Views of consecutive groups of columns."""
+    return [rows[..., part] for part in slices(sizes)]
+
+
+def evenly(rows: Array, count: int) -> Array:
+    """Up to `count` evenly spaced rows, with the first and the last."""
+    return rows[np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(np.intp)]
+
+
+def blocks(count: int, height: int) -> Iterator[slice]:
+    """Slices of `count` columns, few enough at a time to hold at this height."""
+    width = max(1, _BLOCK // height)
+    return (slice(start, min(start + width, count)) for start in range(0, count, width))
+
+
+def affordable(budget: float, cost: float, least: float, most: float) -> int:
+    """How many things of that cost the budget buys, within limits."""
+    return int(np.clip(budget / max(cost, 1), least, most))
+
+
+def weighted_moments(values: Array, weights: Array | None) -> tuple[Array, Array]:
+    """The mean and sd of each column, for weights that sum to 1."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        if weights is None:
+            return values.mean(axis=0), values.std(axis=0)
+        mean = weights @ values
+        scaled = (values - mean) * np.sqrt(weights)[:, None]  # weighted first, lest it overflow
+        return mean, np.sqrt(np.einsum("ij,ij->j", scaled, scaled))

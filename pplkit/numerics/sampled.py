@@ -1,0 +1,99 @@
+"""The law of a variable that is known only through draws."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+from arviz_stats.base import array_stats
+
+from pplkit.numerics.arrays import Array, blocks, weighted_moments
+from pplkit.numerics.laws import NUDGE, Law, or_infinite
+
+# A density is smoothed over this many evenly weighted values at the least and at the most, out to
+# this many interquartile ranges.
+_FEWEST, _MOST, _REACH = 200, 20_000, 8
+
+
+class Sampled(Law):
+    """Known through `count` draws, perhaps weighted, which `fetch` gives for chosen elements.
+
+    `moments`, if given, are better known than the draws would tell.
+    """
+
+    family = "draws"
+
+    def __init__(
+        self,
+        fetch: Callable[[Array], Array],
+        size: int,
+        count: int,
+        weights: Array | None = None,
+        discrete: bool = False,
+        moments: Callable[[], tuple[Array, Array]] | None = None,
+    ) -> None:
+        self.fetch, self.size, self.count, self.weights = fetch, size, count, weights
+        self.discrete, self._moments = discrete, moments
+
+    def moments(self) -> tuple[Array, Array]:
+        if self._moments:
+            return self._moments()
+        out = np.empty((2, self.size))
+        for part in blocks(self.size, self.count):
+            out[:, part] = weighted_moments(
+                self.fetch(np.arange(part.start, part.stop)), self.weights
+            )
+        return or_infinite(out[0]), or_infinite(out[1])
+
+    @cached_property
+    def _even(self) -> Array:
+        return np.full(self.count, 1 / self.count)
+
+    def _each(self, x: Array, i: Array, answer: Callable[[Array, Array, Array], Array]) -> Array:
+        """`answer(x, sorted values, their weights)` for each element asked about."""
+        out, order = np.empty(x.size), np.argsort(i, kind="stable")
+        elements, starts = np.unique(i[order], return_index=True)
+        asked = np.split(order, starts[1:])
+        for part in blocks(elements.size, self.count):
+            for rows, values in zip(asked[part], self.fetch(elements[part]).T, strict=True):
+                if self.weights is None:
+                    out[rows] = answer(x[rows], np.sort(values), self._even)
+                else:
+                    rank = np.argsort(values)
+                    out[rows] = answer(x[rows], values[rank], self.weights[rank])
+        return out
+
+    def density(self, x: Array, i: Array) -> Array:
+        if self.discrete:
+            return self.cdf(x, i) - self.cdf(np.nextafter(x, -np.inf), i)
+        return self._each(x, i, _smoothed_density)
+
+    def cdf(self, x: Array, i: Array) -> Array:
+        def answer(x: Array, values: Array, weights: Array) -> Array:
+            below = np.minimum(np.cumsum(weights), 1)
+            if self.discrete or values[0] == values[-1]:
+                return np.append(0, below)[np.searchsorted(values, x, side="right")]
+            return np.interp(x, values, below - weights / 2, left=0, right=1)
+
+        return self._each(x, i, answer)
+
+    def ppf(self, q: Array, i: Array) -> Array:
+        def answer(q: Array, values: Array, weights: Array) -> Array:
+            below = np.cumsum(weights)
+            if self.discrete:
+                return values[np.minimum(np.searchsorted(below, q - NUDGE), values.size - 1)]
+            return np.interp(q, below - weights / 2, values)
+
+        return self._each(q, i, answer)
+
+
+def _smoothed_density(x: Array, values: Array, weights: Array) -> Array:
+    """ArviZ's kernel estimate, over all but the far tails, which would starve its grid."""
+    below = np.cumsum(weights)
+    count = int(np.clip(1 / (weights @ weights), _FEWEST, _MOST))
+    even = np.interp((np.arange(count) + 0.5) / count, below - weights / 2, values)
+    low, high = np.quantile(even, [0.25, 0.75])
+    kept = even[(even >= low - _REACH * (high - low)) & (even <= high + _REACH * (high - low))]
+    if kept[0] == kept[-1]:
+        return np.zeros(x.size)
+    grid, heights, _ = array_stats.kde(kept)
+    return np.interp(x, grid, heights * kept.size / count, left=0, right=0)

@@ -1,0 +1,98 @@
+"""Several fits of one model, measured against a reference."""
+
+import html
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pplkit.results.fit import Fit
+
+
+@dataclass(frozen=True, repr=False)
+class Measurements:
+    """Several methods' answers for one model.
+
+    Attributes
+    ----------
+    table : DataFrame
+        One row for each method and element. `mean_error`, `q05_error`, `q95_error` and `mcse`
+        are in the reference's sds; `distance` is the greatest gap between the two cdfs. A method
+        that does not apply has one row, with its reason as the verdict.
+    fits : dict
+        The fits, by method.
+    refusals : dict
+        The reasons of the methods that do not apply.
+    reference : dict
+        The distribution that each variable was measured against.
+    reference_name : str
+    conclusion : str
+        The result in a sentence.
+    """
+
+    table: pd.DataFrame
+    fits: dict[str, Fit]
+    refusals: dict[str, str]
+    reference: dict[str, Any]
+    reference_name: str
+    log_evidence: float | None = None
+
+    @cached_property
+    def worst(self) -> pd.DataFrame:
+        """For each method, the row of the element that it gets most wrong."""
+        ranked = self.table.assign(error=self.errors).sort_values(
+            "error", ascending=False, kind="stable"
+        )
+        return ranked.drop_duplicates("method").set_index("method").loc[self.table.method.unique()]
+
+    @property
+    def errors(self) -> pd.Series:
+        """For each row, the larger of the mean's error in sds and the sd's relative error."""
+        both = np.fmax(self.table.mean_error.abs(), (self.table.sd_ratio - 1).abs())
+        return both.fillna(self.table.distance)
+
+    @property
+    def conclusion(self) -> str:
+        trusted = [name for name, fit in self.fits.items() if fit.trusted]
+        others = self.worst.loc[[name for name in self.fits if name not in trusted]]
+        if not self.fits:
+            return "None of these methods applies to this model."
+        if others.empty:
+            return f"Every fit here can be trusted: {_listed(trusted)}."
+        name = others.error.idxmax()
+        row = others.loc[name]
+        if np.isnan(row.sd_ratio):
+            fault = f"cdf for {row.variable} is off by {row.distance:.2g}"
+        elif abs(row.mean_error) > abs(row.sd_ratio - 1):
+            fault = f"mean of {row.variable} is off by {abs(row.mean_error):.2g} sd"
+        else:
+            fault = f"sd of {row.variable} is {row.sd_ratio:.2g} times the right one"
+        worst = f"{name}, whose {fault}, measured against {self.reference_name}"
+        if not trusted:
+            return f"None of these methods can be trusted here; the worst is {worst}."
+        rest = "but not" if len(others) == 1 else f"but not the other {len(others)}; the worst is"
+        return f"Here you can trust {_listed(trusted)}, {rest} {worst}."
+
+    def _overview(self) -> pd.DataFrame:
+        return self.worst[["trusted", "variable", "mean_error", "sd_ratio", "distance", "seconds"]]
+
+    def __repr__(self) -> str:
+        table = self._overview().loc[list(self.fits)].to_string(float_format="{:.3f}".format)
+        return "\n".join(
+            [self.conclusion, table, *(f"{name}: {why}" for name, why in self.refusals.items())]
+        )
+
+    def _repr_html_(self) -> str:
+        with pd.option_context("display.max_colwidth", None):
+            table = (
+                self._overview()
+                .assign(verdict=self.worst.verdict)
+                .to_html(float_format="{:.3f}".format, na_rep="")
+            )
+        return f"<p><strong>{html.escape(self.conclusion)}</strong></p>{table}"
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -1,0 +1,84 @@
+"""Share work among the cores, and leave the process's settings as they were."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from threading import Lock, get_ident
+from typing import cast
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from pplkit.clock import wait_for
+
+
+def cores() -> int:
+    """The processors this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def _controller() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+_lock, _users, _limit = Lock(), set[object](), ExitStack()
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """The setting is global, so of fits that overlap, the first sets it and the last undoes it."""
+    user = object()
+    with _lock:
+        if not _users:
+            _limit.enter_context(_controller().limit(limits=1, user_api="blas"))
+        _users.add(user)
+    try:
+        yield
+    finally:
+        with _lock:
+            _users.remove(user)
+            if not _users:
+                _limit.close()
+
+
+class _ThisThread:
+    """Stands in a warning filter for the pattern of a message, and matches in one thread only."""
+
+    def __init__(self) -> None:
+        self.thread: int | None = get_ident()
+
+    def match(self, message: str) -> bool:
+        return get_ident() == self.thread
+
+
+@contextmanager
+def no_warnings() -> Iterator[None]:
+    """Silence this thread alone.
+
+    `warnings.catch_warnings` silences every thread, and may do so for good if two overlap.
+    """
+    pattern, filters = _ThisThread(), cast(list[object], warnings.filters)
+    entry = ("ignore", pattern, Warning, None, 0)
+    filters.insert(0, entry)
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        pattern.thread = None  # another thread may have copied the list meanwhile
+        for copy in (filters, cast(list[object], warnings.filters)):
+            with suppress(ValueError):
+                copy.remove(entry)
+
+
+def in_threads[T, R](task: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """`map` on every core, minding the time budget and Ctrl-C between items."""
+    pool = ThreadPoolExecutor(cores())
+    with one_blas_thread():
+        try:
+            return [wait_for(future) for future in [pool.submit(task, item) for item in items]]
+        finally:
+            pool.shutdown(cancel_futures=True)
