@@ -6,16 +6,23 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from arviz_stats.base import array_stats
 from scipy.stats import gmean
+from threadpoolctl import threadpool_limits
 
 import pplkit as pk
 from pplkit import models
+from pplkit.density.model import density_of
+from pplkit.graph.evaluators.machine import Worker
+from pplkit.methods.nutpie_chains import machine_for
 
 from . import jags, problems
+from .applied import APPLIED
 from .job import QUIET
 
 SMALL = ("regression", "logistic", "robust", "random_intercepts")
@@ -146,6 +153,29 @@ def gibbs(sweeps=20_000):
     os.sched_setaffinity(0, cores)
 
 
+def seconds_a_call(function):
+    count = timeit.Timer(function).autorange()[0]
+    return min(timeit.repeat(function, number=count, repeat=3)) / count
+
+
+def gradients():
+    """One gradient on one core, against PyTensor's compiled function, both called from Python"""
+    header("Model", "Ours, µs", "PyTensor, µs", "Ours / PyTensor")
+    ratios = []
+    for name, build in APPLIED.items():
+        model = build()
+        theirs = model.logp_dlogp_function(ravel_inputs=True)._pytensor_function
+        theirs.trust_input = True
+        target = density_of(model).target
+        ours, point = Worker(machine_for(target)), target.start + 0.01
+        np.testing.assert_allclose(ours(point), np.r_[*theirs(point)], rtol=1e-6, atol=1e-6)
+        with threadpool_limits(1):
+            times = [1e6 * seconds_a_call(partial(f, point)) for f in (ours, theirs)]
+        ratios.append(times[0] / times[1])
+        row(name, *times, ratios[-1])
+    row("geometric mean", "", "", gmean(ratios))
+
+
 def other():
     """Other ratios"""
     header("Work", "Ours, s", "Against, s", "Ratio")
@@ -164,8 +194,6 @@ def other():
     )
     found = job("refit", "logistic")
     compared("Refit after `set_data` against the first fit", found["again"], found["seconds"])
-    found = job("import", "logistic")
-    compared("`import pplkit` against PyMC and ArviZ", found["seconds"], found["imports"])
     for cache, a, b in zip(
         ("empty", "full"),
         *(cold_and_warm(tool, "grouped_counts") for tool in ("fit", "pm.sample")),
@@ -212,7 +240,9 @@ def scale():
             row(title, tool, *figures)
 
 
-BENCHMARKS = {f.__name__: f for f in (latency, gibbs, laplace, advi, first_gibbs, other, scale)}
+BENCHMARKS = {
+    f.__name__: f for f in (latency, gradients, gibbs, laplace, advi, first_gibbs, other, scale)
+}
 
 if not set(sys.argv[1:]) <= set(BENCHMARKS):
     sys.exit(f"Choose from: {', '.join(BENCHMARKS)}")

@@ -46,20 +46,15 @@ def refit(model):
 
 def main(tool, problem, *sizes):
     warnings.simplefilter("ignore")
-    start = time.perf_counter()
     import arviz as az
     import pymc  # noqa: F401
 
-    result = {"imports": time.perf_counter() - start}
     from . import problems
 
     model = getattr(problems, problem)(*map(int, sizes))
     before, start = peak_megabytes(), time.perf_counter()
-    if tool == "import":
-        import_module("pplkit")
-        return result | {"seconds": time.perf_counter() - start}
     idata, fit = run("fit" if tool == "refit" else tool, model)
-    result |= {"seconds": time.perf_counter() - start, "megabytes": peak_megabytes() - before}
+    result = {"seconds": time.perf_counter() - start, "megabytes": peak_megabytes() - before}
     names = [rv.name for rv in model.free_RVs]
     draws = idata["posterior"].to_dataset()[names]
     for statistic in ("mean", "std"):

@@ -25,7 +25,7 @@ from pplkit.threads import cores, in_threads
 _CHUNK, _LARGEST_CHUNK, _SHARING = 2**16, 2**21, 16
 # Predicted seconds: for a NumPy call, a kernel instruction and an elementwise operation, and to
 # load the kernel and assemble one node for it.
-_CALL, _INSTRUCTION, _ELEMENT, _LOAD, _ASSEMBLE = 1.5e-6, 6e-9, 1e-9, 0.1, 3e-5
+_CALL, _INSTRUCTION, _ELEMENT, _LOAD, _ASSEMBLE = 1.5e-6, 6e-9, 5e-10, 0.1, 3e-5
 # Seconds of work that repay starting threads, and between looks at the clock.
 _PARALLEL, _SPELL = 0.02, 0.05
 

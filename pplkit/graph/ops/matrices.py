@@ -73,7 +73,7 @@ class Matmul(_OnMatrices):
         if wanted[0]:
             yield 0, matmul(weight, transpose(b, stack, k, n), (stack, m, n, k))
         if wanted[1]:
-            yield 1, matmul(transpose(a, stack, m, k), weight, (stack, k, m, n))
+            yield 1, _transposed_times(a, weight, (stack, k, m, n))
 
     def rebuild(self, node: Node, *args: Node) -> Node:
         return matmul(args[0], args[1], (self.stack, self.rows, self.inner, self.columns))
@@ -115,9 +115,9 @@ class Cholesky(_OnMatrices):
     def pull_back(self, node: Node, weight: Node, wanted: Sequence[bool], careful: bool) -> Shares:
         """Murray (2016), Differentiation of the Cholesky decomposition, on the triangle read."""
         stack, n = self.stack, self.rows
-        shape, lower = (stack, n, n), _lower(stack, n)
-        halved = const(lower - np.tile(np.eye(n).ravel(), stack) / 2)
-        inner = matmul(transpose(node, *shape), weight * lower, (*shape, n)) * halved
+        shape = (stack, n, n)
+        halved = const(_lower(stack, n) - np.tile(np.eye(n).ravel(), stack) / 2)
+        inner = _transposed_times(node, weight, (*shape, n)) * halved
         once = transpose(solve(node, inner, shape, transposed=True), *shape)
         twice = solve(node, once, shape, transposed=True)
         yield 0, (twice + transpose(twice, *shape)) * halved
@@ -171,7 +171,7 @@ def _lower(stack: int, n: int) -> Array:
 def matmul(a: Node, b: Node, shape: tuple[int, int, int, int]) -> Node:
     """A stack of (m, k) matrices times a stack of (k, n); `shape` is (stack, m, k, n)."""
     stack, m, k, n = shape
-    if k == 1:
+    if k == 1 and (m * n <= _WORTH_LAPACK or a.constant or b.constant):
         which, row, column = np.indices((stack, m, n))
         return moves.gather(a, which * m + row) * moves.gather(b, which * n + column)
     a, b = moves.spread(a, stack * m * k), moves.spread(b, stack * k * n)
@@ -182,6 +182,17 @@ def matmul(a: Node, b: Node, shape: tuple[int, int, int, int]) -> Node:
     if stack == 1 and m == 1 and b.constant:
         return linear.linear(b.data.reshape(k, n).T, a)
     return shared(Matmul(*shape), (a, b), stack * m * n, finite=a.finite and b.finite)
+
+
+def _transposed_times(a: Node, b: Node, shape: tuple[int, int, int, int]) -> Node:
+    """`matmul` with each of `a` transposed, which a vector or an outer product can do without."""
+    stack, m, k, n = shape
+    if n == 1:
+        return matmul(b, a, (stack, 1, k, m))
+    if b.op == Matmul(stack, k, 1, n):
+        column = _transposed_times(a, b.args[0], (stack, m, k, 1))
+        return matmul(column, b.args[1], (stack, m, 1, n))
+    return matmul(transpose(a, stack, k, m), b, shape)
 
 
 def transpose(x: Node, stack: int, m: int, n: int) -> Node:
