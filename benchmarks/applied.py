@@ -80,8 +80,8 @@ def crossed_survey(rng):
     eta, truth = x @ pm.Normal("beta", 0, 2, shape=3), x @ [0.4, -0.2, 0.2]
     factors = {"age": age, "school": school, "both": 4 * age + school, "state": state}
     for name, level in (factors | {"region": state % 5}).items():
-        eta += non_centred(name, pm.HalfNormal(f"tau_{name}", 0.5), level.max() + 1)[level]
-        truth += rng.normal(0, 0.2, level.max() + 1)[level]
+        eta += non_centred(name, pm.HalfNormal(f"tau_{name}", 0.5), int(level.max()) + 1)[level]
+        truth += rng.normal(0, 0.2, int(level.max()) + 1)[level]
     pm.Bernoulli("y", logit_p=eta, observed=rng.logistic(size=rows) < truth)
 
 
