@@ -6,6 +6,7 @@ error in the model's own code.
 """
 
 from dataclasses import dataclass
+from textwrap import shorten
 
 import numpy as np
 
@@ -24,9 +25,9 @@ from pplkit.numerics.arrays import Array, affordable, evenly, split
 MAX_GAP = 0.01
 # PyMC works some constants in single precision, so each row may be off by this share as well.
 _SINGLE = 2e-7
-# PyMC's own rounding is measured by moving each coordinate by this many units in its last place,
+# PyMC's own rounding is measured by moving each coordinate by these many units in its last place,
 # and allowed for this many times over.
-_JOLT, _ROUNDINGS = 4, 10
+_JOLTS, _ROUNDINGS = (4, 32, 256), 10
 # Work to spend on our density at the probes and on PyMC's, and the fewest and most points of each.
 _PROBE_WORK, _PROBES = 4e6, (4, 256)
 _COMPARED_WORK, _COMPARED = 2e6, (2, 6)
@@ -39,6 +40,8 @@ _DROP = 7.0
 _EDGES, _HALVINGS = 16, 10
 # A coordinate that its transform cannot return to this accuracy has lost its digits.
 _ROUND_TRIP = 1e-6
+# The characters that an error spends on where it arose, before it gives the cause.
+_SHOWN = 120
 
 
 class MismatchError(Exception):
@@ -185,7 +188,7 @@ def _pymc_logp(density: Density, point: Array) -> tuple[float, float, list[Array
             f"{v.name} = {np.array2string(x.squeeze(), precision=4, threshold=6)}"
             for v, x in values
         )
-        raise ModelError.of(error, f"at {', '.join(shown):.300}") from error
+        raise ModelError.of(error, f"at {shorten(', '.join(shown), _SHOWN)}") from error
     counted = (np.atleast_1d(rows)[: density.seen.get(owner)].ravel() for owner, rows in terms)
     rows = np.concatenate(list(counted), dtype=float)
     with np.errstate(invalid="ignore", over="ignore"):
@@ -211,8 +214,9 @@ def _gap(density: Density, point: Array, level: float, units: Array) -> float:
             np.finfo(v.rv.dtype).eps if not v.discrete else 0 for v in density.variables
         )
         signs = np.where(density.target.discrete, 0, (-1) ** np.arange(point.size))
-        jolted = _pymc_logp(density, point * (1 + _JOLT * precision * signs))[0]
-        gap -= _ROUNDINGS * np.nan_to_num(abs(jolted - theirs), posinf=0)
+        jolted = (point * (1 + jolt * precision * signs) for jolt in _JOLTS)
+        gaps = np.array([density.target.at(x) - _pymc_logp(density, x)[0] for x in jolted])
+        gap -= _ROUNDINGS * np.nan_to_num(np.abs(gaps - (ours - theirs)), posinf=0).max()
     return max(0.0, gap, _deterministic_gap(density, point, deterministics, units))
 
 

@@ -16,6 +16,7 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.subtensor import AdvancedSubtensor
+from scipy import sparse
 
 from pplkit.errors import InputError, NotApplicableError
 from pplkit.graph import backend
@@ -82,11 +83,9 @@ class Graphs:
             v.owner for v in everything if v.owner and isinstance(v.owner.op, AdvancedSubtensor)
         )
         self.indices = {index for node in lookups for index in node.inputs[1:]}
-        self.shared = [
-            v
-            for v in everything
-            if isinstance(v, SharedVariable) and isinstance(v.get_value(borrow=True), np.ndarray)
-        ]
+        held = {v: v.get_value(borrow=True) for v in everything if isinstance(v, SharedVariable)}
+        self.shared = [v for v, value in held.items() if isinstance(value, np.ndarray)]
+        self.has_sparse_data = any(map(sparse.issparse, held.values()))
 
     @cached_property
     def reference(self) -> "Reference":

@@ -347,7 +347,8 @@ def density_of(model: pm.Model) -> Density:
         whole = full_data(model)
         with backend.in_pytensor():
             graphs = Graphs(whole)
-        if whole is not model:  # the copy has data of its own, which set_data would not reach
+        # A change would go unseen: the copy has data of its own, and only arrays are watched.
+        if whole is not model or graphs.has_sparse_data:
             return Density(graphs)
     density = Density(graphs)
     _CACHE[model] = (parts, density)

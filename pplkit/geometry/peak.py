@@ -286,4 +286,6 @@ def require_mode(target: Target, peak: Peak) -> None:
             f"There is no mode: the density keeps rising as {names} goes to infinity. Give it a "
             "proper prior."
         )
+    if np.isinf(target.logp_and_gradient(peak.point[None])[0][0]):
+        raise NoModeError(f"No mode can be found, as the gradient is not finite. {other}.")
     raise NoModeError(f"The density has no smooth maximum in {names}; it may have a kink. {other}.")

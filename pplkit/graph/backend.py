@@ -2,21 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from threading import RLock
 from typing import Any
 
+import numpy as np
 import pytensor
+import pytensor.tensor as pt
 from pytensor.compile import optdb
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Constant
 from pytensor.graph.features import Feature
 from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.rewriting.basic import in2out, node_rewriter
+from pytensor.graph.rewriting.basic import SequentialGraphRewriter, in2out, node_rewriter
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
-from pytensor.scalar import Cast
-from pytensor.tensor import true_div
-from pytensor.tensor.elemwise import DimShuffle
+from pytensor.link.vm import VMLinker
+from pytensor.scalar import Add, Cast, Log1mexp, Mul, Softplus
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
 from pplkit.clock import check_time, time_left
 from pplkit.threads import no_warnings
@@ -63,7 +66,7 @@ class _Deadline(Feature):
             raise _OutOfTime
 
 
-@node_rewriter([true_div])
+@node_rewriter([pt.true_div])
 def _keep_exact_division(graph: Any, apply: Any) -> list[Any] | None:
     """PyTensor would multiply by the reciprocal, and so make floor(49 / 49) zero."""
     top, bottom = apply.inputs[0], apply.inputs[1]
@@ -75,6 +78,21 @@ def _keep_exact_division(graph: Any, apply: Any) -> list[Any] | None:
         return None
     a, b = (variable.type() for variable in apply.inputs)
     return [OpFromGraph([a, b], [a / b], inline=False)(*apply.inputs)]
+
+
+@node_rewriter([Elemwise])
+def _by_ufuncs(graph: Any, apply: Any) -> list[Any] | None:
+    """In Python, PyTensor refuses a long sum or product, and loops over these ops' elements."""
+    op, x = apply.op.scalar_op, apply.inputs[0]
+    if isinstance(op, Add | Mul) and len(apply.inputs) > 2:
+        out = reduce(apply.op, apply.inputs)
+    elif isinstance(op, Softplus):
+        out = pt.maximum(x, 0) + pt.log1p(pt.exp(-abs(x)))
+    elif isinstance(op, Log1mexp):
+        out = pt.switch(x < -np.log(2), pt.log1p(-pt.exp(x)), pt.log(-pt.expm1(x)))
+    else:
+        return None
+    return [out.astype(apply.outputs[0].dtype)]
 
 
 def stabilised(outputs: Sequence[Any]) -> list[Any]:
@@ -93,7 +111,10 @@ def python_function(inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
     """What PyMC would compute, with nothing compiled."""
     check_time()
     with in_pytensor():
-        mode = Mode("py", _REWRITES.including(_GUARDS))
+        rewrites = optdb.query(_REWRITES.including(_GUARDS))
+        # This linker, unlike "py", leaves alone the branch that an `ifelse` does not take.
+        linker = VMLinker(use_cloop=False, c_thunks=False)
+        mode = Mode(linker, SequentialGraphRewriter(rewrites, in2out(_by_ufuncs)))
         return pytensor.function(inputs, outputs, mode=mode, on_unused_input="ignore")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from pplkit.clock import check_time
 from pplkit.graph.node import Node, ancestry, const
 from pplkit.graph.ops import elementwise as fn
 from pplkit.graph.ops import linear
@@ -25,6 +26,7 @@ def gradient(
     for node in reversed(order):
         if node not in weights:
             continue
+        check_time()
         weight, wanted = weights[node], [arg in varying for arg in node.args]
         passes_all = weight.constant and fn.is_guard(node)
         if node in doubtful or (not passes_all and node.op.skips_elements(node)):

@@ -69,7 +69,7 @@ class Op(ABC):
     """All that is known of one operation.
 
     An op that lacks one of the four abstract rules cannot be made. The properties after them
-    default to "nothing is known", which is always safe.
+    default to "nothing is known", which is always safe, except that a pole must be declared.
     """
 
     name: str
@@ -114,6 +114,10 @@ class Op(ABC):
         """Whether some element of an argument may go unused."""
         return True
 
+    def has_pole(self, args: Sequence[Node]) -> bool:
+        """Whether finite arguments can make it truly infinite, and not just overflow."""
+        return False
+
     def bend(self, node: Node, args: Sequence[Bend]) -> Bend:
         """By the composition rules of disciplined convex programming."""
         return Bend()
@@ -126,7 +130,7 @@ class Op(ABC):
         """`node[rows]` with the other rows never computed, if that can be done."""
         return None
 
-    def row_keys(self, node: Node, keys_of: Callable[[Node], Array]) -> Sequence[Array]:
+    def row_keys(self, node: Node, keys_of: Callable[[Node], Array]) -> Iterable[Array]:
         """Arrays of numbers such that rows which agree in all of them are always equal."""
         return [np.arange(node.size)]
 
@@ -145,7 +149,10 @@ class Op(ABC):
 class Node:
     """One vector in an expression. Build nodes with the functions in `ops`."""
 
-    __slots__ = ("args", "constant", "finite", "op", "range", "serial", "size", "sources", "users")
+    __slots__ = (
+        *("args", "constant", "finite", "op", "range", "reaches_infinity"),
+        *("serial", "size", "sources", "users"),
+    )
     __array_ufunc__ = None  # so that `array * node` comes to `__rmul__`
 
     def __init__(
@@ -160,6 +167,9 @@ class Node:
         self.op, self.args, self.size = op, args, int(size)
         self.range, self.finite = range, finite
         self.constant = type(op) is Constant
+        self.reaches_infinity: bool = not finite and (
+            self.constant or op.has_pole(args) or any(arg.reaches_infinity for arg in args)
+        )
         self.serial = next(_serials)
         self.users: dict[Hashable, Node] = {}
         self.sources: frozenset[Node] = frozenset([self] if is_source else [])

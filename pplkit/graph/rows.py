@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 import pandas as pd
 
+from pplkit.clock import check_time
 from pplkit.graph.node import Node, ancestry, work_of
 from pplkit.graph.ops import linear, moves
 from pplkit.numerics.arrays import Array
@@ -19,6 +20,7 @@ def merge_equal_rows(output: Node) -> Node:
     @cache
     def keys_of(node: Node) -> Array:
         """Numbers from 0, equal only for rows that are always equal."""
+        check_time()
         keys = np.zeros(node.size, np.intp)
         for column in node.op.row_keys(node, keys_of):
             codes, kinds = pd.factorize(column, use_na_sentinel=False)

@@ -149,7 +149,10 @@ def _starts(run: Run, chains: int, frame: Normal) -> list[Array]:
     """For each chain, standardised starts to try in turn; its own come first."""
     target = run.density.target
     starts = dispersed_starts(run.density, _STARTS * chains, run.rng)
-    sloping = target.logp_and_gradient(starts)[1] != 0
+    values, slopes = target.logp_and_gradient(starts)
+    if np.isinf(values).all():
+        raise NotApplicableError("NUTS cannot start, as the gradient is not finite. Use pk.gibbs.")
+    sloping = slopes != 0
     if not sloping.all(axis=1).any():  # nutpie scales its first steps by the gradient
         raise NotApplicableError(
             f"NUTS cannot start, as the density is flat in {target.names(~sloping.all(axis=0))}. "

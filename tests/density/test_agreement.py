@@ -2,14 +2,16 @@
 
 import numpy as np
 import pymc as pm
+import pymc.dims
 import pytensor
 import pytensor.scalar as ps
+import pytensor.sparse
 import pytensor.tensor as pt
 import pytest
 from helpers import QUIET, built, error
 from pytensor.graph.op import Op
 from pytensor.raise_op import Assert
-from scipy import special, stats
+from scipy import sparse, special, stats
 from subtle import SUBTLE
 
 import pplkit as pk
@@ -160,3 +162,61 @@ def test_a_graph_is_compiled_once_it_has_run_for_long(monkeypatch):
     np.testing.assert_allclose(target.logp(points), right)
     (op,) = (node.op for node in ancestry([target.node]) if isinstance(node.op, foreign.Foreign))
     assert type(op._function.maker.linker).__name__ == "NumbaLinker"
+
+
+def test_a_density_that_vanishes_is_not_taken_to_be_positive():
+    with pm.Model():
+        a = pm.Normal("a")
+        inside = pt.exp(pm.logp(pm.Uniform.dist(-2.2, 9), a)) > 0
+        pm.Deterministic("loss", pt.switch(inside, 0.0, 1.0))
+        loss = pk.fit(random_seed=1, progressbar=False)["loss"]
+    share = stats.norm.cdf(-2.2)
+    assert loss.mean() == pytest.approx(share, abs=0.1 * np.sqrt(share))
+
+
+def test_a_sum_of_more_terms_than_a_ufunc_takes():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(60, 40)), rng.normal(size=60)
+    with pm.Model():
+        b = pm.Normal("b", shape=40)
+        pm.Normal("y", sum(b[j] * X[:, j] for j in range(40)), observed=y)
+        fit = pk.exact(progressbar=False)
+    assert fit.trusted
+    np.testing.assert_allclose(fit["b"].mean(), np.linalg.solve(X.T @ X + np.eye(40), X.T @ y))
+
+
+def test_the_branch_that_ifelse_does_not_take_raises_nothing():
+    with pm.Model():
+        k, table = pm.DiscreteUniform("k", 0, 3), pt.as_tensor([1.0, 2, 3])
+        pm.Normal("y", pytensor.ifelse(k < 3, table[k], table[0] * 0), observed=0.5)
+        fit = pk.exact(progressbar=False)
+    weights = stats.norm.pdf(0.5, [1, 2, 3, 0])
+    assert fit["k"].mean() == pytest.approx(weights @ np.arange(4) / weights.sum())
+
+
+def test_the_rounding_of_single_precision_is_no_mismatch():
+    y = np.random.default_rng(0).negative_binomial(10, 0.001, 500)
+    with pytensor.config.change_flags(floatX="float32"), pm.Model():
+        mean, alpha = pt.exp(pm.Normal("a", 5, 3)), pm.LogNormal("alpha", 2, 1)
+        pm.NegativeBinomial("y", mu=mean, alpha=alpha, observed=y)
+        fit = pk.laplace(random_seed=1, progressbar=False)
+    assert fit.trusted
+    assert fit["a"].mean() == pytest.approx(np.log(y.mean()), abs=0.1 * fit["a"].std())
+
+
+def test_sparse_data_may_change_between_fits():
+    X = pytensor.shared(sparse.csr_matrix(np.ones((20, 1))))
+    with pm.Model():
+        b = pm.Normal("b", shape=(1, 1))
+        pm.Normal("y", pytensor.sparse.dot(X, b)[:, 0], observed=np.full(20, 4.0))
+        for x in (1.0, 4.0, 2.0):
+            X.set_value(sparse.csr_matrix(np.full((20, 1), x)))
+            mean = pk.exact(progressbar=False)["b"].mean()
+            assert mean.item() == pytest.approx(80 * x / (1 + 20 * x**2))
+
+
+def test_labelled_variables_with_a_constraint():
+    with pm.Model(coords={"g": list("abc")}):
+        pymc.dims.ZeroSumNormal("a", core_dims="g")
+        fit = pk.fit(random_seed=1, progressbar=False)
+    np.testing.assert_allclose(fit["a"].std(), np.sqrt(2 / 3), rtol=0.1)

@@ -237,11 +237,12 @@ def each_row(address: int, points: Array, out: Array) -> None:
 def log_density(dim: int, x: Array, slopes: Array, logp: Array, address: int) -> int:
     """For nutpie, from code whose results are the log density and then its gradient.
 
-    It takes a positive status to mean a point of zero density, and a negative one to mean stop.
+    It takes a positive status to mean a point of zero density. A halted chain is told that of
+    every point, and so ends at once; a negative status would make nutpie panic aloud.
     """
     header = pointer(address, np.uint64)
     if header[op.HALTED]:
-        return -1
+        return 1
     m = pointer(header[op.MEMORY], np.float64)
     results = pointer(header[op.MEMORY] + BYTES * header[op.RESULTS], np.float64)
     for i in range(dim):

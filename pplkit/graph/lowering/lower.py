@@ -114,7 +114,7 @@ class Lowering:
         if isinstance(op, OpFromGraph) and type(op).perform is OpFromGraph.perform:
             return inlined(*inner_graph(apply), values, self.faults, self.rng)
         if isinstance(op, XOp) and backend.is_pytensors(op):
-            return inlined(*_without_labels(apply), values, self.faults, self.rng)
+            return inlined(*_without_labels(apply, values), values, self.faults, self.rng)
         result = self._by_rule(apply, values, varying)
         if result is not NotImplemented:
             return result if isinstance(result, list) else [result]
@@ -163,7 +163,7 @@ def inner_graph(apply: Any) -> tuple[list[Any], list[Any]]:
     return apply.tag.pplkit_graph
 
 
-def _without_labels(apply: Any) -> tuple[list[Any], list[Any]]:
+def _without_labels(apply: Any, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """Inputs and outputs of a graph on plain tensors that does what a `pymc.dims` op does."""
 
     def labelled(variable: Any) -> bool:
@@ -174,11 +174,17 @@ def _without_labels(apply: Any) -> tuple[list[Any], list[Any]]:
         xtensor_from_tensor(p, v.type.dims) if labelled(v) else p
         for p, v in zip(plain, apply.inputs, strict=True)
     ]
+    for i, value in enumerate(values):
+        if isinstance(value, slice):  # PyTensor can lower an index only if it sees these
+            inputs[i] = Constant(inputs[i].type, value)
     outputs = [
         tensor_from_xtensor(v) if labelled(v) else v for v in apply.op.make_node(*inputs).outputs
     ]
     with backend.in_pytensor():
-        return plain, list(rewrite_graph(outputs, include=("lower_xtensor",), clone=False))
+        outputs = list(rewrite_graph(outputs, include=("lower_xtensor",), clone=False))
+    if any(isinstance(left.op, XOp) for left in toposort(outputs)):
+        raise UncertainError
+    return plain, outputs
 
 
 def _settled(value: Any, variable: Any) -> Any:

@@ -99,6 +99,8 @@ class Function(Elementwise):
         The `Range` of the result, from the arguments.
     stays_finite
         Whether finite arguments give a finite result.
+    pole
+        Whether these arguments may reach a point where it is infinite.
     bends
         The `Bend` of the result, from the node and its arguments' own.
     code
@@ -113,6 +115,7 @@ class Function(Elementwise):
     simpler: Callable[..., Node | None] = lambda *args: None
     proves: Callable[..., Range] = lambda *args: Range.ANY
     stays_finite: Callable[..., bool] = lambda *args: False
+    pole: Callable[..., bool] = lambda *args: False
     bends: Callable[..., Bend] = lambda node, *args: Bend()
     code: Callable[..., Slot] | None = None
     selects: bool = False
@@ -122,6 +125,9 @@ class Function(Elementwise):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "key", self)
+
+    def has_pole(self, args: Sequence[Node]) -> bool:
+        return self.pole(*args)
 
     def __call__(self, *operands: Operand) -> Node:
         args = tuple(as_node(operand) for operand in operands)
@@ -187,6 +193,9 @@ class Power(Elementwise):
 
     def __init__(self, exponent: float) -> None:
         self.exponent = self.key = exponent
+
+    def has_pole(self, args: Sequence[Node]) -> bool:
+        return self.exponent < 0 and args[0].range < Range.POSITIVE
 
     def _compute(self, x: Any) -> Any:
         size = abs(self.exponent)
@@ -358,7 +367,7 @@ exp: Function = Function(
     np.exp,
     (lambda y, x: y,),
     lambda x: x.args[0] if x.op is log and x.args[0].range >= Range.POSITIVE else None,
-    proves=lambda x: Range.POSITIVE,
+    proves=lambda x: Range.NONNEGATIVE if x.reaches_infinity else Range.POSITIVE,
     bends=_rising_convex,
 )
 log: Function = Function(
@@ -367,6 +376,7 @@ log: Function = Function(
     (lambda y, x: x**-1.0,),
     lambda x: simplify.log(x),
     stays_finite=lambda x: x.finite and x.range >= Range.POSITIVE,
+    pole=lambda x: x.range < Range.POSITIVE,
     bends=_rising_concave,
 )
 log1p: Function = Function(
@@ -374,6 +384,7 @@ log1p: Function = Function(
     np.log1p,
     (lambda y, x: (x + 1.0) ** -1.0,),
     lambda x: simplify.log1p(x),
+    pole=lambda x: x.range < Range.NONNEGATIVE,
     bends=_rising_concave,
 )
 expm1: Function = Function("expm1", np.expm1, (lambda y, x: exp(x),))

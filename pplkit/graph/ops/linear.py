@@ -6,7 +6,8 @@ where it is done once. That is all there is to sufficient statistics here: no ru
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -93,15 +94,16 @@ class Linear(Op):
         op.key = hash(rows.tobytes()), node.serial
         return shared(op, node.args, rows.size, node.range, node.finite)
 
-    def row_keys(self, node: Node, keys_of: Callable[[Node], Array]) -> Sequence[Array]:
+    def row_keys(self, node: Node, keys_of: Callable[[Node], Array]) -> Iterable[Array]:
         if not self.is_sparse:
-            return list(self.matrix.T)
+            return self.matrix.T
         matrix, lengths = self.matrix, np.diff(self.matrix.indptr)
         if lengths.max() * node.size > _DENSE_SPEED * matrix.nnz:  # too uneven to pad
             return super().row_keys(node, keys_of)
         # The k-th entry of each row, or its last again; an empty row is told by its length.
         places = (matrix.indptr[:-1] + np.minimum(k, lengths - 1) for k in range(lengths.max()))
-        return [lengths, *(part[at] for at in places for part in (matrix.indices, matrix.data))]
+        entries = (part[at] for at in places for part in (matrix.indices, matrix.data))
+        return chain([lengths], entries)
 
     def tiled(self, node: Node, args: Sequence[Node | None], count: int) -> Node | None:
         return args[0] and linear(sparse.kron(sparse.eye_array(count), self.matrix, "csr"), args[0])

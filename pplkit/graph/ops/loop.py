@@ -44,6 +44,9 @@ class Loop(Op):
         self.state, self.row, self.fixed = inputs
         self.key = id(self)
 
+    def has_pole(self, args: Sequence[Node]) -> bool:
+        return self.body.reaches_infinity
+
     def __call__(self, *args: Node) -> Node:
         sizes = (self.state.size, self.count * self.row.size, self.fixed.size)
         full = tuple(spread(arg, size) for arg, size in zip(args, sizes, strict=True))

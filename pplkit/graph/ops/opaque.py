@@ -29,6 +29,9 @@ class Opaque(Op):
     def compute(self, *args: Array) -> Array:
         """A row of results for each row of the arguments."""
 
+    def has_pole(self, args: Sequence[Node]) -> bool:
+        return True
+
     def __call__(self, *args: Node) -> Node:
         full = tuple(moves.spread(arg, size) for arg, size in zip(args, self.sizes, strict=True))
         if all(arg.constant for arg in full):
