@@ -59,7 +59,8 @@ class _ThisThread:
 def no_warnings() -> Iterator[None]:
     """Silence this thread alone.
 
-    `warnings.catch_warnings` silences every thread, and may do so for good if two overlap.
+    `warnings.catch_warnings` silences every thread, and may do so for good if two overlap. If
+    another thread leaves such a block meanwhile, it takes this filter away, and a warning may show.
     """
     pattern, filters = _ThisThread(), cast(list[object], warnings.filters)
     entry = ("ignore", pattern, Warning, None, 0)

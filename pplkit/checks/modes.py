@@ -11,6 +11,7 @@ from pplkit.density.model import Density
 from pplkit.geometry.modes import Modes, modes_of, with_modes_at
 from pplkit.geometry.peak import funnel_scales
 from pplkit.numerics.arrays import TINY, Array
+from pplkit.structure.recentre import Recentred
 from pplkit.structure.reduced import reduced_of
 
 # A missed mode matters if it would move a mean by this many sds, or a variance by twice this share.
@@ -63,12 +64,14 @@ def chain_modes_check(density: Density, values: Sequence[Array], chains: int) ->
     """`modes_check` for the natural values of MCMC draws, chain after chain."""
     reduced = reduced_of(density)
     target: Target = reduced.target
+    length = len(values[0]) // chains
+    if isinstance(target, Recentred) and len(modes_of(target, density).peaks) == 1:
+        values, length = [x[length - 1 :: length] for x in values], 1  # each costs a factorisation
     points = reduced.coordinates(values)
     # In a funnel, holding its scales at a typical value leaves modes to find.
     while not (modes := modes_of(target, density)).peaks:
         held = funnel_scales(target)
         target, points = Holding(target, held, np.median(points, axis=0)), points[:, ~held]
-    length = len(points) // chains
     modes = with_modes_at(target, modes, points[length - 1 :: length])
     return modes_check(target, modes, points, "use pk.fit, which weighs every mode")
 

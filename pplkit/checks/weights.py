@@ -10,8 +10,10 @@ from arviz_stats.base import array_stats
 
 from pplkit.checks.accuracy import MIN_ESS
 from pplkit.checks.verdict import Check
+from pplkit.density.interface import Target
 from pplkit.numerics.arrays import TINY, Array
 from pplkit.numerics.proposal import Weighted
+from pplkit.structure.elimination import UNSOUND
 from pplkit.structure.reduced import Reduced
 
 # Above this shape of their tail, the weights' mean cannot be estimated.
@@ -27,6 +29,8 @@ _SLIGHT = 3
 _FEWEST, _LARGEST, _ROUNDING = 100, 20, 1e-9
 # The most mass that may lie where the collapsed density has lost its digits.
 _MAX_UNSOUND = 0.002
+# Within this factor of an unsound pivot, few digits survive.
+_NEARLY = 100
 
 
 def pareto_k(log_ratios: Array) -> float:
@@ -71,13 +75,17 @@ def weight_checks(
         ),
         Check("Pareto k", tame or failure, k, limit, heavy, remedy),
     ]
-    collapsed = reduced.collapsed
-    share = collapsed.unsound_share(sample.points, sample.weights) if collapsed else 0
-    if share > _MAX_UNSOUND:
-        message = f"{share:.0%} of the mass is where a scale is too small to compute with"
-        checks.append(
-            Check(
-                "rounding", None, share, _MAX_UNSOUND, message, "use a non-centred parameterisation"
-            )
-        )
-    return checks
+    return [*checks, *rounding_checks(reduced.target, sample.points, sample.weights)]
+
+
+def unsound_share(target: Target, points: Array, weights: Array | None = None) -> float:
+    """The weight on points where few digits survive; the mass beyond them may be lost too."""
+    return float(np.average(target.soundness(points) < _NEARLY * UNSOUND, weights=weights))
+
+
+def rounding_checks(target: Target, points: Array, weights: Array | None = None) -> list[Check]:
+    """One that is not passed, if there is too much of that weight."""
+    share = unsound_share(target, points, weights)
+    message = f"{share:.1%} of the mass is where a scale is too small to compute with"
+    remedy = "give it a prior with less weight there, or write its effects non-centred"
+    return [Check("rounding", None, share, _MAX_UNSOUND, message, remedy)] * (share > _MAX_UNSOUND)

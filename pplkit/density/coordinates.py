@@ -49,6 +49,7 @@ class Holding(Target):
         self.inner, self.free, self.point = inner, ~held, point
         sizes = np.bincount(inner.owner[self.free])
         super().__init__(inner.owners(self.free), sizes[sizes > 0].tolist(), point[self.free])
+        self.transformed = inner.transformed[self.free]
 
     def whole(self, points: Array, held: Array | None = None) -> Array:
         """With the held coordinates put back, at their own values or those in `held`."""
@@ -73,6 +74,15 @@ class Holding(Target):
 
     def promised_values(self, points: Array) -> Array:
         return self.inner.promised_values(self.whole(points))
+
+    def soundness(self, points: Array) -> Array:
+        return self.inner.soundness(self.whole(points))
+
+    def to_model(self, points: Array) -> Array:
+        return self.inner.to_model(self.whole(points))[:, self.free]
+
+    def from_model(self, points: Array) -> Array:
+        return self.inner.from_model(self.whole(points))[:, self.free]
 
     @cached_property
     def graph(self) -> Expression | None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -91,8 +92,12 @@ class Target(LogDensity):
         self.variables, self.start, self.dim = list(variables), start, sum(sizes)
         self.slices = dict(zip(variables, slices(sizes), strict=True))
         self.owner = np.repeat(np.arange(len(sizes)), sizes)
-        self.transformed = self.mask([v for v in variables if v.transform])
         self.discrete = self.mask([v for v in variables if v.discrete])
+
+    @cached_property
+    def transformed(self) -> Array:
+        """The coordinates on a log or logit scale."""
+        return np.concatenate([np.zeros(0, bool), *(v.transformed for v in self.variables)])
 
     @abstractmethod
     def promised_values(self, points: Array) -> Array:
@@ -102,6 +107,18 @@ class Target(LogDensity):
     def graph(self) -> Expression | None:
         """With it, searches can prove what they would otherwise have to try."""
         return None
+
+    def soundness(self, points: Array) -> Array:
+        """1e-k where the density is computed with k digits lost, as far as that is tracked."""
+        return np.ones(len(points))
+
+    def to_model(self, points: Array) -> Array:
+        """The variables' own free coordinates, where this target has others."""
+        return points
+
+    def from_model(self, points: Array) -> Array:
+        """The inverse of `to_model`."""
+        return points
 
     def split(self, points: Array) -> list[Array]:
         return [points[:, part] for part in self.slices.values()]

@@ -182,7 +182,11 @@ class Density:
         return substitute(nodes, values)
 
     def target_over(
-        self, over: Sequence[Variable], logp: Node, others: Mapping[Node, Operand]
+        self,
+        over: Sequence[Variable],
+        logp: Node,
+        others: Mapping[Node, Operand],
+        soundness: Node | None = None,
     ) -> GraphTarget:
         """A density of the natural values of `over`, carried to their free coordinates.
 
@@ -195,7 +199,9 @@ class Density:
         )
         moved = {k: (n, size) for (k, (_, size)), n in zip(promised.items(), nodes, strict=True)}
         start = np.concatenate([np.empty(0), *(self.start[v] for v in over)])
-        return GraphTarget(over, node, moved, start)
+        return GraphTarget(
+            over, node, moved, start, soundness and self.unconstrained([soundness], over)[0]
+        )
 
     @cached_property
     def promised(self) -> dict[str, tuple[Node, int]]:

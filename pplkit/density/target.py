@@ -27,7 +27,9 @@ class GraphTarget(Target):
         node: Node,
         promised: Mapping[str, tuple[Node, int]],
         start: Array,
+        soundness: Node | None = None,
     ) -> None:
+        self._soundness = soundness or const(1)
         self.node, self.promised = node, dict(promised)
         self.inputs = [v.free for v in variables]
         self._sizes = [x.size for x in self.inputs]
@@ -85,6 +87,10 @@ class GraphTarget(Target):
 
     def promised_values(self, points: Array) -> Array:
         return np.hstack(self._promised(*self.split(points), rows=len(points)))
+
+    def soundness(self, points: Array) -> Array:
+        program = Program(self.inputs, [(self._soundness, 1)])
+        return program(*self.split(points), rows=len(points))[0][:, 0]
 
     def expression(self, x: Node) -> tuple[Node, Node]:
         parts = dict(zip(self.inputs, parts_of(x, self._sizes), strict=True))

@@ -9,12 +9,16 @@ import numpy as np
 from pplkit.graph.evaluators.program import Program
 from pplkit.graph.lowering.tensor import Shape, Tensor
 from pplkit.graph.node import Node
+from pplkit.numerics.arrays import Array
 from pplkit.numerics.bijection import Bijection
 
 # A coordinate so far out that its exp is 0 or infinite, which puts the variable at its bound.
 _FAR = 800.0
 # A transform that is the usual one gives the same values but for rounding.
 _ROUNDING = 1e-12
+# A transform of up to this many coordinates is tried along each, this far from any symmetry. It
+# bends if its second difference is this share of its first.
+_MAX_MIXED, _ASKEW, _BENT = 500, 0.5, 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +51,20 @@ class Variable:
     @property
     def family(self) -> str:
         return family_of(self.rv)
+
+    @cached_property
+    def transformed(self) -> Array:
+        """The free coordinates on a log or logit scale.
+
+        A transform may leave some plain, as for a Cholesky factor's lower elements.
+        """
+        size = self.free.size
+        if not self.transform or self.backward.sources != {self.free} or size > _MAX_MIXED:
+            return np.full(size, bool(self.transform))
+        steps = np.vstack([np.eye(size), np.zeros((size, size)), -np.eye(size)]) + _ASKEW
+        (values,) = Program([self.free], [(self.backward, self.size)])(steps)
+        up, middle, down = values.reshape(3, size, -1)
+        return np.abs(up + down - 2 * middle).max(axis=1) > _BENT * np.abs(up - down).max(axis=1)
 
     @cached_property
     def bijection(self) -> Bijection | None:

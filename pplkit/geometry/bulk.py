@@ -10,6 +10,7 @@ from pplkit.geometry.peak import MAX_NEWTON, Peak, find_peak, typical
 from pplkit.geometry.starts import reined_in
 from pplkit.numerics.arrays import Array
 from pplkit.numerics.normal import Normal
+from pplkit.structure.recentre import Recentred
 from pplkit.structure.reduced import reduced_of
 
 # A chain started at a mode with less of the mass than this would only be trapped by it.
@@ -28,9 +29,14 @@ def _peaks(density: Density, least: float) -> list[Peak]:
     return modes_of(target, density).weighty(least) or [typical(target)]
 
 
+def main_peak(density: Density) -> Peak:
+    """Of the reduced density."""
+    return _peaks(density, 0)[0]
+
+
 def has_wall(density: Density) -> bool:
     """Whether the density drops to zero right beside its peak, where NUTS would diverge."""
-    target, peak = reduced_of(density).target, _peaks(density, 0)[0]
+    target, peak = reduced_of(density).target, main_peak(density)
     z = np.random.default_rng(0).standard_normal((_WALL_PROBES, target.dim))
     offsets = reined_in(target, peak.normal.offsets(z), -_REACH, _REACH)
     return bool(np.isinf(target.logp(peak.point + offsets)).any())
@@ -38,8 +44,8 @@ def has_wall(density: Density) -> bool:
 
 def central_peak(density: Density) -> Peak:
     """A point in the bulk of a continuous posterior, with the curvature there."""
-    reduced, target, peak = reduced_of(density), density.target, _peaks(density, 0)[0]
-    if not reduced.collapsed:
+    reduced, target, peak = reduced_of(density), density.target, main_peak(density)
+    if reduced.target is target:
         return peak
     point = reduced.centre(peak.point)
     if target.dim <= MAX_NEWTON:
@@ -64,7 +70,7 @@ def dispersed_starts(density: Density, count: int, rng: np.random.Generator) -> 
         trials = peak.point + reined_in(target, offset, -_REACH, _REACH) * _DRAWN_IN
         starts.append(trials[np.argmax(np.isfinite(target.logp(trials)))])
     points = np.array(starts).reshape(count, target.dim)
-    if not reduced.collapsed:
+    if target is density.target:
         return points
     whole = density.free(reduced.complete(points, rng))
     return np.where(np.isfinite(whole), whole, density.target.start)
@@ -73,7 +79,7 @@ def dispersed_starts(density: Density, count: int, rng: np.random.Generator) -> 
 def laplace_mixture(target: Target, modes: Modes) -> tuple[list[Normal], list[float]]:
     """Laplace's approximation at each mode that has any mass, and their shares of it."""
     peaks = modes.weighty()
-    if target.dim > MAX_NEWTON:
+    if target.dim > MAX_NEWTON and not isinstance(target, Recentred):
         peaks = [find_peak(target, peak.point, dense=True) for peak in peaks]
     return [peak.normal for peak in peaks], list(modes.shares[: len(peaks)]) if peaks else []
 

@@ -3,13 +3,14 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import special
+from scipy import linalg, special
 
 from pplkit.cache import cached
 from pplkit.density.interface import Target
 from pplkit.density.model import Density
 from pplkit.geometry.peak import (
     INFINITELY_FAR,
+    MAX_NEWTON,
     RUNAWAY,
     Peak,
     climb_from,
@@ -23,6 +24,7 @@ from pplkit.geometry.starts import point_cost, search_starts
 from pplkit.graph.concavity import is_concave
 from pplkit.numerics.arrays import Array, affordable
 from pplkit.numerics.normal import Normal
+from pplkit.structure.recentre import Recentred
 
 _ROUNDS, _MAX_MODES = 5, 64
 # The work to spend on each step of a round's climbs, and the fewest and most climbs in a round.
@@ -41,6 +43,8 @@ _CHEAP_HESSIAN, _PATIENCE_IF_CHEAP, _PATIENCE = 1e5, 8, 3
 # Two modes are one within this squared distance. Other peaks are one if no valley of this depth
 # shows at this many points between them.
 _SAME, _VALLEY, _BETWEEN = 0.01, 0.1, 33
+# Where fewer digits than these survive, rounding makes kinks of its own.
+_HALF_THE_DIGITS = 1e-8
 # Masses that agree to this many decimals are equal, so that a symmetry gives the same order.
 DECIMALS = 6
 
@@ -68,6 +72,8 @@ def modes_of(target: Target, density: Density) -> Modes:
     """Of a target over some of the variables of `density`, whose prior gives some starts."""
     if not target.dim:
         return Modes([Peak(Normal(target.start, np.empty(0)), 0.0, "mode")], 1, True, False)
+    if isinstance(target, Recentred):
+        return _nested_modes(target, density)
     first = first_peak(target)
     funnel = bool(escaped(target, first).any())
     peaks = [] if funnel else [first]
@@ -91,6 +97,35 @@ def modes_of(target: Target, density: Density) -> Modes:
     return Modes(peaks, starts, complete, funnel)
 
 
+def _nested_modes(target: Recentred, density: Density) -> Modes:
+    """Those of the scales' marginal, and those of the effects given typical scales.
+
+    The joint density is no guide: where effects multiply, it has spikes that hold no mass.
+    """
+    outer, section = modes_of(target.outline, density), target.given_scales
+    standard = Peak(Normal(section.start, np.ones(section.dim)), 0.0, "mode")
+    only = target.is_concave_in_effects
+    inner = Modes([standard], 1, True, False) if only else modes_of(section, density)
+    scales = outer.peaks or [typical(target.outline)]
+    effects = inner.peaks or [standard]
+    pairs = [(a, effects[0]) for a in scales] + [(scales[0], b) for b in effects[1:]]
+    peaks = [_joined(target, a, b, b.logp - effects[0].logp) for a, b in pairs]
+    peaks.sort(key=lambda peak: -round(peak.log_mass, DECIMALS))
+    complete, funnel = outer.complete and inner.complete, outer.funnel or inner.funnel
+    return Modes(peaks, outer.starts + inner.starts - 1, complete, funnel)
+
+
+def _joined(target: Recentred, outer: Peak, inner: Peak, drop: float) -> Peak:
+    order = np.argsort(np.argsort(target.inner, kind="stable"))
+    point = np.r_[outer.point, inner.point][order]
+    if target.dim > MAX_NEWTON:
+        root = np.r_[outer.normal.sd, inner.normal.sd][order]
+    else:
+        root = linalg.block_diag(outer.normal.full_root, inner.normal.full_root)[order]
+    ending = outer.ending if inner.is_mode else inner.ending
+    return Peak(Normal(point, root), outer.logp + drop, ending)
+
+
 def is_only_mode(target: Target, peak: Peak) -> bool:
     """Whether the graph proves it, and so that the tails are no heavier than exponential."""
     return peak.is_mode and target.graph is not None and is_concave(target.graph.logp)
@@ -99,7 +134,7 @@ def is_only_mode(target: Target, peak: Peak) -> bool:
 def with_modes_at(target: Target, modes: Modes, points: Array) -> Modes:
     """`modes` and any others above `points`: a chain may find one that the search did not."""
     peaks = list(modes.peaks)
-    if modes.starts > 1:
+    if modes.starts > 1 and not isinstance(target, Recentred):
         _add_peaks(target, peaks, points, peaks[0])
     return replace(modes, peaks=peaks)
 
@@ -140,14 +175,16 @@ def _add_peaks(target: Target, peaks: list[Peak], starts: Array, base: Peak) -> 
         hills = (known for known in peaks if known.ending != "slab")
         if escaped(target, peak).any():
             funnel, wasted = True, wasted + 1
-        elif _holds_mass(peak) and not any(_same(target, peak, known) for known in hills):
+        elif _holds_mass(target, peak) and not any(_same(target, peak, known) for known in hills):
             peaks.append(peak)
         else:
             wasted += 1
     return funnel
 
 
-def _holds_mass(peak: Peak) -> bool:
+def _holds_mass(target: Target, peak: Peak) -> bool:
+    if not peak.is_mode and target.soundness(peak.point[None])[0] < _HALF_THE_DIGITS:
+        return False
     plateau = peak.ending == "singular" and peak.normal.sd.max() < INFINITELY_FAR
     return plateau or peak.ending in ("mode", "kink", "wall")
 

@@ -42,7 +42,8 @@ def reined_in(target: Target, points: Array, low: Array | float, high: Array | f
 
 def from_prior(density: Density, target: Target, count: int, rng: np.random.Generator) -> Array:
     """Draws from the prior, in the coordinates of a target over some of the model's variables."""
-    return prior_points(density, count, rng)[:, density.target.mask(target.variables)]
+    points = prior_points(density, count, rng)[:, density.target.mask(target.variables)]
+    return target.from_model(points)
 
 
 def scattered_starts(density: Density, count: int, rng: np.random.Generator) -> Array:
@@ -93,13 +94,13 @@ def _bumps(target: Target, base: Peak, budget: int, rng: np.random.Generator) ->
 
 def _mirrors(target: Target, point: Array, count: int, rng: np.random.Generator) -> Array:
     """Signs flipped and elements swapped: the usual symmetries of factor and mixture models."""
-    plain = ~target.transformed
+    plain, point = ~target.transformed, target.to_model(point[None])[0]
     masks = [plain] + [plain & target.mask([v]) for v in target.variables]
     masks += [plain & (np.arange(target.dim) == j) for j in rng.permutation(target.dim)[:count]]
     images = [np.where(mask, -point, point) for mask in masks]
     for turn in (lambda x: x[::-1], lambda x: np.roll(x, 1)):
         images.append(np.concatenate([turn(point[part]) for part in target.slices.values()]))
-    distinct = np.array(list({image.tobytes(): image for image in images}.values()))
+    distinct = target.from_model(np.array(list({x.tobytes(): x for x in images}.values())))
     return distinct[
         np.argsort(-target.logp(distinct), kind="stable")[: max(_FEWEST_MIRRORS, count // 2)]
     ]

@@ -13,13 +13,16 @@ from pplkit.cache import cached
 from pplkit.density.coordinates import Holding
 from pplkit.density.interface import Target
 from pplkit.density.model import Density
+from pplkit.density.moments import with_every_moment
 from pplkit.density.prior import is_cut_off, may_be_heavy, unguarded
-from pplkit.errors import ImproperPosteriorError
+from pplkit.density.variable import Variable
+from pplkit.errors import DataError, ImproperPosteriorError
 from pplkit.geometry.modes import is_only_mode
 from pplkit.geometry.peak import MAX_NEWTON, Peak, escaped, first_peak, involved, newton, typical
 from pplkit.graph.node import ancestry
 from pplkit.graph.ops import elementwise as fn
 from pplkit.numerics.arrays import TINY, Array, affordable
+from pplkit.structure.recentre import Recentred
 from pplkit.structure.reduced import reduced_of
 
 # How far a walk goes: in sds for a plain coordinate, in units of the log or logit otherwise.
@@ -37,6 +40,8 @@ _STEADY, _STEADY_SHARE = 0.02, 0.1
 _RISE, _EXPONENTIAL = 0.1, 0.2
 # A tail is ignored if it moves a moment by less than this share.
 _SLIGHT = 1e-4
+# A value that changes by less than this share has not moved.
+_ROUNDING = 1e-12
 # Walks start this many sds from the peak, to avoid any symmetry; an sd counts up to `_WIDEST`.
 _GENERIC, _WIDEST = 0.1, 1e3
 # The density must be gone this far along a log or logit, or this many sds along a plain line, for
@@ -66,13 +71,18 @@ class _Walk:
         before, last = self.slopes()[-2:]
         return bool(abs(last - before) < _STEADY + _STEADY_SHARE * abs(last))
 
+    def has_lost_digits(self) -> bool:
+        """Where the posterior is known to exist, mass that stops falling is rounding error."""
+        return bool(self.slopes()[-1] > -_LEVEL)
+
     def moment_counts(self, least_growth: float = 0.0) -> Array:
         """2, 1 or 0 for each promised value: whether its share of a moment keeps growing.
 
         Only values whose log grows faster than `least_growth`, per unit of reach, are judged.
         """
         with np.errstate(all="ignore"):
-            size = np.log(np.abs(self.values - self.values[0]) + TINY)
+            floor = _ROUNDING * np.abs(self.values[0]) + TINY
+            size = np.log(np.abs(self.values - self.values[0]) + floor)
         # The last two places where a value is finite; if it overflows at once, the overflow too.
         finite = np.logical_and.accumulate(np.isfinite(size), axis=0).sum(axis=0)
         rows = np.maximum(finite, _LONG_ENOUGH[True]) - np.array([[2], [1]])
@@ -90,14 +100,17 @@ class _Walk:
 
 def count_moments(density: Density) -> Array:
     """How many moments, up to 2, each promised column has. Raises if there is no posterior."""
-    reduced = reduced_of(density)
-    # Only the joint density shows the tails of the variables that were integrated out.
-    wanted = unguarded(density) or density.graphs.deterministics
-    joint = reduced.collapsed and wanted and density.target.dim <= MAX_NEWTON
-    return np.minimum(
-        moments_along(density.target, density) if joint else 2,
-        moments_along(reduced.target, density),
-    )
+    target, proved = reduced_of(density).target, with_every_moment(density)
+    targets: list[Target] = [target]
+    # Only the joint density shows the tails of what was integrated out, or far from its sites.
+    hidden = bool(density.graphs.deterministics)
+    if isinstance(target, Recentred):
+        targets, hidden = [target.outline, *[target.given_scales] * (not proved.all())], True
+    wanted = unguarded(density) or (hidden and not proved.all())
+    is_reduced = not density.discrete and target is not density.target
+    if is_reduced and wanted and density.target.dim <= MAX_NEWTON:
+        targets.insert(0, density.target)
+    return np.where(proved, 2, np.min([moments_along(each, density) for each in targets], axis=0))
 
 
 def _refuse(target: Target, coordinates: Array, how: str) -> ImproperPosteriorError:
@@ -126,17 +139,20 @@ def moments_along(target: Target, density: Density) -> Array:
     suspects = target.transformed | in_exponent | (not is_only_mode(target, peak))
     troubled = np.zeros(target.dim, bool) if peak.direction is None else involved(peak.direction)
     order = np.lexsort((-sd, _rank_in_variable(target, sd), ~troubled, ~open_ended))
+    runaway, is_proper = escaped(target, peak), not unguarded(density)
+    if is_proper and with_every_moment(density).all():
+        suspects = runaway
     order = order[suspects[order]]
     for j, sign in product(order[: affordable(_RAY_WORK, target.work, *_RAYS)], (1, -1)):
         walk = _ray(target, point, j, sign, sd[j], target.transformed[j])
         if walk and walk.slopes()[-1] > -_GONE and not _cut(density, target, point, j, sign):
             if open_ended[j] and walk.slopes()[-1] > -_LEVEL:
                 raise _refuse(target, j, "does not fall off in the tail of")
-            counts = np.minimum(counts, walk.moment_counts())
+            if not (is_proper and walk.has_lost_digits()):
+                counts = np.minimum(counts, walk.moment_counts())
         # A plain coordinate may be a log in all but name, with values that grow as its exp.
         if in_exponent[j] and (walk := _ray(target, point, j, sign, sd[j], True)):
             counts = np.minimum(counts, walk.moment_counts(least_growth=_EXPONENTIAL))
-    runaway = escaped(target, peak)
     heavy = target.mask([v for v in target.variables if may_be_heavy(v)])
     for j, sign in product(order[(open_ended | heavy | runaway)[order]][:_MAX_RIDGES], (1, -1)):
         ran = runaway[j] and peak.direction is not None and peak.direction[j] * sign > 0
@@ -144,10 +160,25 @@ def moments_along(target: Target, density: Density) -> Array:
         suspect = ran or (open_ended[j] if towards_edge else not _falls(target, base, j, sign))
         walk = _ridge(target, base, j, sign) if suspect else None
         if walk and walk.is_steady() and not _cut(density, target, point, j, sign):
-            if (open_ended[j] or ran) and walk.slopes()[-1] > -_LEVEL_RIDGE:
+            if walk.slopes()[-1] <= -_LEVEL_RIDGE:
+                counts = np.minimum(counts, walk.moment_counts())
+            elif open_ended[j] or (ran and not is_proper):
                 raise _refuse(target, j, "does not fall off along a ridge in")
-            counts = np.minimum(counts, walk.moment_counts())
+            elif ran:
+                _refuse_exact_fit(density, target.variables[target.owner[j]])
     return counts
+
+
+def _refuse_exact_fit(density: Density, scale: Variable) -> None:
+    """With proper priors, only continuous data of probability zero can make the mass infinite."""
+    for term in density.terms:
+        is_data = term.rv in density.observed and term.rv.dtype.startswith("float")
+        if is_data and scale.node in term.rows.node.sources:
+            raise DataError(
+                f"The model can fit the data of {term.name} exactly, so the likelihood grows "
+                f"without limit as {scale.name} goes to its bound, and there is no posterior. "
+                f"Model their rounding, or give {scale.name} a prior that keeps it from there."
+            )
 
 
 def _in_exponent(target: Target) -> Array:

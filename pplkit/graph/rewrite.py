@@ -1,8 +1,8 @@
 """Rebuild an expression with other nodes in place of its inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from pplkit.graph.node import Node, Operand, ancestry, as_node
+from pplkit.graph.node import Node, Operand, ancestry, as_node, symbol
 from pplkit.graph.ops import moves
 
 
@@ -13,6 +13,24 @@ def substitute(outputs: Sequence[Node], values: Mapping[Node, Operand]) -> list[
         if node not in new:
             new[node] = node.op.rebuild(node, *(new.get(arg, arg) for arg in node.args))
     return [new.get(node, node) for node in outputs]
+
+
+def rebuilt(
+    outputs: Sequence[Node], rule: Callable[[Node, Sequence[Node]], Node | None]
+) -> list[Node]:
+    """`outputs` with each node replaced by `rule(node, new arguments)`, unless that is None."""
+    new: dict[Node, Node] = {}
+    for node in ancestry(outputs):
+        args = tuple(new[arg] for arg in node.args)
+        is_same = args == node.args
+        new[node] = rule(node, args) or (node if is_same else node.op.rebuild(node, *args))
+    return [new[node] for node in outputs]
+
+
+def cut_at(outputs: Sequence[Node], nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+    """`outputs` with a new input in place of each of `nodes`, and those inputs."""
+    symbols = {node: symbol("cut", node.size, node.range, finite=node.finite) for node in nodes}
+    return rebuilt(outputs, lambda node, _: symbols.get(node)), list(symbols.values())
 
 
 def in_each_case(

@@ -22,6 +22,7 @@ from pplkit.numerics.stratified import Stratified
 from pplkit.results.draws import Draws
 from pplkit.results.fit import Evidence
 from pplkit.results.posterior import Posterior
+from pplkit.structure.recentre import Recentred
 from pplkit.structure.reduced import reduced_of
 
 # The ESS aimed at first. Where draws are cheap, at least `_PLENTY` are taken.
@@ -130,7 +131,8 @@ def error_checks(
         return [unmeasured("the discrete variables are too entangled")], None
     modes, own = modes_of(target, density), own.marginal(reduced.kept)
     normals, shares = laplace_mixture(target, modes)
-    if not any((np.abs(n.mean - own.mean) < _AT_A_MODE * n.sd).all() for n in normals):
+    is_new = not any((np.abs(n.mean - own.mean) < _AT_A_MODE * n.sd).all() for n in normals)
+    if is_new and not isinstance(target, Recentred):  # in whose coordinates it is no normal
         normals, shares = [*normals, own], [*shares, 1.0]
     fitted = reported_moments(posterior)
     columns = run.columns(without_poles(density, count_moments(density), posterior.sample.free))
@@ -148,7 +150,7 @@ def error_checks(
         target, Proposal(normals, shares), run.rng, judge, _FIRST_ESS, least, width
     )
     weights = weight_checks(sample, reduced, _ELSEWHERE, failure=None)
-    inside = own.at(run.rng.standard_normal((_VISITORS, target.dim)))
+    inside = target.from_model(own.at(run.rng.standard_normal((_VISITORS, target.dim))))
     elsewhere = modes_check(target, modes, inside, "use pk.fit, which weighs every mode")
     checks = [elsewhere, *accuracy] if elsewhere.passed is False else [*accuracy, elsewhere]
     return [*checks, *weights], sample if all(check.passed for check in weights) else None

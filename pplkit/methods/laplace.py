@@ -169,7 +169,7 @@ def _best_mode(run: Run, target: Target, merit: Callable[[Peak], float]) -> Peak
     if first.ending not in ("mode", "boundary"):
         require_mode(target, first)
     peaks = [peak for peak in modes_of(target, run.density).peaks if peak.ending != "slab"]
-    if reduced_of(run.density).collapsed:  # the mass of a hierarchical model is easily missed
+    if reduced_of(run.density).target is not run.density.target:  # a hierarchy's mass is elsewhere
         found = find_peak(target, central_peak(run.density).point)
         peaks += [found] * found.is_mode
     peak = max(peaks or [first], key=lambda p: round(merit(p), DECIMALS))

@@ -5,38 +5,21 @@ from functools import partial
 import numpy as np
 import pymc as pm
 
-from pplkit.checks.mcmc import divergence_check, mcmc_checks
-from pplkit.checks.modes import chain_modes_check
-from pplkit.checks.verdict import Check
 from pplkit.density.coordinates import Standardised
 from pplkit.density.interface import Target
 from pplkit.density.model import Density
 from pplkit.errors import InputError, NotApplicableError, TooLargeError
-from pplkit.geometry.bulk import central_peak, dispersed_starts
+from pplkit.geometry.bulk import central_peak, main_peak
 from pplkit.geometry.peak import Peak
-from pplkit.geometry.poles import without_poles
 from pplkit.geometry.tails import count_moments
-from pplkit.methods.cross_check import cross_checks
-from pplkit.methods.drawing import until_passed
+from pplkit.methods.markov import COPIES, Stats, sampled_fit, starts_in
 from pplkit.methods.nutpie_chains import STORED_STATS, machine_for, sample_chains
-from pplkit.methods.run import (
-    MAX_STORED,
-    Names,
-    Run,
-    Seed,
-    named_method,
-    require_room,
-    whole_number,
-)
+from pplkit.methods.run import Names, Run, Seed, named_method, require_room, whole_number
 from pplkit.numerics.arrays import Array
 from pplkit.numerics.normal import Normal
-from pplkit.results.draws import Draws
 from pplkit.results.fit import Fit
+from pplkit.structure.reduced import Reduced, reduced_of
 
-# The most draws in each chain, unless more are asked for.
-_MOST_DRAWS = 16_000
-# The copies of the draws that are held at once while they are converted and checked.
-_COPIES = 4
 # Starts for each chain, as nutpie refuses one where the density is flat in any coordinate.
 _STARTS = 4
 # The Hessian describes the posterior if, over this many draws from Laplace's approximation, the
@@ -90,46 +73,42 @@ def describe(density: Density) -> str:
     return "Every variable is continuous."
 
 
-def run_nuts(run: Run, tune: int = 500, chains: int = 4, target_accept: float = 0.85) -> Fit:
+def run_nuts(
+    run: Run,
+    tune: int = 500,
+    chains: int = 4,
+    target_accept: float = 0.85,
+    as_written: bool = False,
+) -> Fit:
+    """A hierarchy's effects are integrated out or recentred, unless it is sampled `as_written`."""
     tune, chains = whole_number("tune", tune, 0), whole_number("chains", chains, 1)
     if not 0 < target_accept < 1:
         raise InputError(f"target_accept must lie between 0 and 1; got {target_accept!r}.")
-    density, draws = run.density, run.draws or run.least_draws
+    density = run.density
     density.require_continuous("nuts")
-    target = density.target
-    _require_trace_room(run, chains * (draws + tune))
+    _require_trace_room(run, chains * ((run.draws or run.least_draws) + tune))
+    space = reduced_of(density)
+    if as_written or not space.is_hierarchy:
+        space = Reduced(density, whole=True)
+    target = space.target
     run.clock.lap("compile")
-    counts = count_moments(density)
-    frame = _frame(target, central_peak(density), run.rng)
-    starts = _starts(run, chains, frame)
+    count_moments(density)  # which refuses an improper posterior before any chain starts
+    peak = main_peak(density) if space.is_hierarchy else central_peak(density)
+    frame = _frame(target, peak, run.rng)
+    starts = _starts(space, chains, frame, run.rng)
     run.clock.lap("check")
     machine = machine_for(Standardised(target, frame))
     run.clock.lap("compile")
 
-    def draw(count: int) -> tuple[list[Array], dict[str, Array]]:
+    def more(count: int) -> tuple[Array, Stats]:
+        """nutpie cannot resume, so each chain is tuned anew from where it ended."""
         seeds = [run.seed() for _ in range(chains)]
         z, stats = sample_chains(machine, starts, seeds, count, tune, target_accept)
-        values = density.natural(frame.at(z.reshape(-1, target.dim)))
-        run.clock.lap("run")
-        return values, stats
+        starts[:] = [np.vstack([own[-1:], others]) for own, others in zip(z, starts, strict=True)]
+        return frame.at(z), stats
 
-    def judge(sample: tuple[list[Array], dict[str, Array]]) -> list[Check]:
-        nonlocal counts
-        values, stats = sample
-        counts = without_poles(density, counts, values)
-        promised = density.promised_values(values).reshape(chains, -1, counts.size)
-        mixing = mcmc_checks(promised, run.columns(counts), "take more draws, or reparameterise")
-        remedy = "raise target_accept, or use a non-centred parameterisation"
-        run.clock.lap("check")
-        return [divergence_check(stats["diverging"], remedy), *mixing]
-
-    most = run.draws or min(_MOST_DRAWS, MAX_STORED // (_COPIES * chains * target.dim))
-    (values, stats), checks = until_passed(draw, judge, draws, most)
-    checks = [chain_modes_check(density, values, chains), *checks]
-    checks += cross_checks(density, values, run.columns(counts))
-    found = Draws.of(density, values, chains=chains)
-    posterior = run.posterior(counts, lambda _: found, sample_stats=stats, is_chain=True)
-    return run.finish("nuts", posterior, checks)
+    remedy = "raise target_accept, or reparameterise"
+    return sampled_fit(run, "nuts", space, more, chains, remedy)
 
 
 def _require_trace_room(run: Run, rows: int) -> None:
@@ -137,7 +116,7 @@ def _require_trace_room(run: Run, rows: int) -> None:
     sizes = run.sizes() | {"the sampler's statistics": STORED_STATS}
     require_room(rows, sizes)
     try:
-        np.empty((_COPIES, rows, sum(sizes.values())))
+        np.empty((COPIES, rows, sum(sizes.values())))
     except MemoryError as error:
         raise TooLargeError(
             f"There is not enough memory for {rows:,} draws, tuning included, of "
@@ -145,10 +124,9 @@ def _require_trace_room(run: Run, rows: int) -> None:
         ) from error
 
 
-def _starts(run: Run, chains: int, frame: Normal) -> list[Array]:
+def _starts(space: Reduced, chains: int, frame: Normal, rng: np.random.Generator) -> list[Array]:
     """For each chain, standardised starts to try in turn; its own come first."""
-    target = run.density.target
-    starts = dispersed_starts(run.density, _STARTS * chains, run.rng)
+    target, starts = space.target, starts_in(space, _STARTS * chains, rng)
     values, slopes = target.logp_and_gradient(starts)
     if np.isinf(values).all():
         raise NotApplicableError("NUTS cannot start, as the gradient is not finite. Use pk.gibbs.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from pplkit.density.model import Density
-from pplkit.methods import advi, cavi, exact, gibbs, importance, laplace, nuts
+from pplkit.methods import advi, cavi, exact, gibbs, importance, laplace, nuts, split
 from pplkit.methods.run import Run, with_fallback
 from pplkit.results.fit import Fit
 
@@ -54,6 +54,7 @@ METHODS = {
     "advi_fullrank": Method(partial(advi.run_advi, family="fullrank"), approximate=True),
     "cavi": Method(cavi.run_cavi, cavi.describe, approximate=True),
     "gibbs": Method(gibbs.run_gibbs, gibbs.describe, chains=True),
+    "split": Method(split.run_split, chains=True, by_name=False, title="the split sampler"),
     "nuts": Method(nuts.run_nuts, nuts.describe, chains=True),
 }
 NAMED = [name for name, method in METHODS.items() if method.by_name]

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special, stats
 
 from pplkit.checks.verdict import Check
+from pplkit.checks.weights import unsound_share
 from pplkit.density.variable import Variable
 from pplkit.geometry.modes import modes_of
 from pplkit.geometry.patches import find_patches
@@ -216,7 +217,7 @@ class Quadrature(Solution):
             lattice.points[used],
             lattice.weights[used] / lattice.weights[used].sum(),
         )
-        self.error = lattice.error + collapsed.unsound_share(self.points, self.weights)
+        self.error = lattice.error + unsound_share(target, self.points, self.weights)
         kinds = ["quadrature"] * bool(lattice.dim) + ["summation"] * bool(target.discrete.any())
         method = " and ".join(["closed form"] * bool(collapsed.conditionals) + kinds)
         self.evidence = Evidence(lattice.log_mass, self.error, method)

@@ -8,12 +8,13 @@ import numpy as np
 from pplkit.cache import cached
 from pplkit.density.model import Density
 from pplkit.density.variable import Variable
-from pplkit.graph.node import ancestry, const
+from pplkit.graph.node import Node, ancestry, const
 from pplkit.graph.ops.moves import Gather, Take
 from pplkit.numerics.arrays import Array
 from pplkit.structure.conditionals import Conditional, Conjugate, NormalBlock
-from pplkit.structure.factors import Factor, Piece, factor_of
+from pplkit.structure.factors import Factor, factor_of
 from pplkit.structure.links import LinkError, power_link, prove_affine
+from pplkit.structure.pieces import Piece
 from pplkit.structure.rules import PRIORS, RULES, WHOLE_SUPPORT
 
 # A conditional must match the model's log density to this share of the terms' size.
@@ -51,7 +52,7 @@ class Structure:
 
     def _conditional(self, variable: Variable) -> Conditional:
         prior = self.prior(variable)
-        family = PRIORS.get(prior.family)
+        family = PRIORS.get(prior.family, "Normal" if prior.is_quadratic else None)
         if family is None or prior.pieces is None:
             raise LinkError(f"its {prior.family} prior has no conjugate rule")
         if variable.transform and not _keeps_support(variable, family):
@@ -153,6 +154,8 @@ def _proved_link(variable: Variable, family: str, child: Factor) -> str:
     entered = [parameter for parameter, node in child.parameters.items() if x in node.sources]
     if len(entered) > 1:
         raise LinkError(f"it enters both the {' and the '.join(entered)} of {name}")
+    if not entered and family == "Normal" and child.is_quadratic:
+        return _quadratic_link(x, child)
     if not entered:
         raise LinkError(f"its child {name} is {child.family}, which has no conjugate rule")
     where, node = f"the {entered[0]} of {name}", child.parameters[entered[0]]
@@ -175,6 +178,19 @@ def _proved_link(variable: Variable, family: str, child: Factor) -> str:
     if not allowed or (family == "Wishart" and node is not x):
         raise LinkError(f"its link to {where} is {kind}, where a {family} prior needs {rule.link}")
     return f"{where} ({kind}{', selected' if chosen else ''})"
+
+
+def _quadratic_link(x: Node, child: Factor) -> str:
+    where = f"the mean of {child.term.name}"
+    try:
+        for piece in child.pieces or []:
+            if x in piece.weight.sources:
+                raise LinkError("its precision")
+            prove_affine(piece.arg, x)
+            prove_affine(piece.other, x)
+    except LinkError as error:
+        raise LinkError(f"it reaches {child.term.name} through {error}") from error
+    return f"{where} (affine)"
 
 
 @cached

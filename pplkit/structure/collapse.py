@@ -10,17 +10,15 @@ from pplkit.density.target import GraphTarget
 from pplkit.graph.evaluators.program import Program
 from pplkit.graph.node import Node, const
 from pplkit.graph.ops import elementwise as fn
+from pplkit.graph.ops.linear import total
 from pplkit.graph.rewrite import substitute
 from pplkit.numerics.arrays import Array
 from pplkit.structure.analysis import Structure
-from pplkit.structure.conditionals import Conditional, Conjugate, NormalBlock
+from pplkit.structure.conditionals import Conditional, Conjugate, NormalBlock, coefficients
+from pplkit.structure.elimination import UNSOUND
 from pplkit.structure.families import Gamma, InverseGamma, WithMarginals
 from pplkit.structure.links import Affine, LinkError, affine_link
 
-# A pivot below this share of its diagonal element is all rounding error.
-_UNSOUND = 1e-14
-# Within this factor of that, few digits survive.
-_NEARLY = 100
 # Terms are in proportion to a precision if they are so at this factor from it, to this accuracy.
 _FAR, _PROPORTIONAL = 2.0**40, 1e-10
 
@@ -58,9 +56,36 @@ class Collapsed:
     @cached_property
     def logp(self) -> Node:
         """The marginal density of the rest: the joint over the conditional, at any one point."""
-        (joint,) = substitute([self.density.logp], self.centres)
-        marginal = joint - sum((c.log_density_at_centre() for c in self.conditionals), const(0))
-        return fn.switch(fn.lt(_UNSOUND, self.soundness), marginal, -np.inf)
+        terms = {term: term.total for term in self.density.terms}
+        normaliser = const(0)
+        for c in self.conditionals:
+            if isinstance(c, Conjugate) and (averaged := self._averaged_over_prior(c)):
+                terms[self.structure.prior(c.variables[0]).term] = averaged
+            else:
+                normaliser = normaliser + c.log_density_at_centre()
+        marginal = substitute([sum(terms.values(), const(0))], self.centres)[0] - normaliser
+        return fn.switch(fn.lt(UNSOUND, self.soundness), marginal, -np.inf)
+
+    def _averaged_over_prior(self, conditional: Conjugate) -> Node | None:
+        """What turns the likelihood of a variable with a learnt prior into its marginal.
+
+        Prior over conditional would too, but loses every digit as a concentration grows.
+        """
+        (v,), prior = conditional.variables, self.structure.prior(conditional.variables[0])
+        if prior.sources == {v.node}:
+            return None
+        kind, others = type(conditional.family), set(self.structure.touching([v])) - {prior}
+        law = kind(v.shape, kind.solve(v.shape, coefficients(v, prior.pieces or [])))
+        pieces = [p for f in self.structure.factors if f in others for p in f.pieces or []]
+        found = coefficients(v, pieces)
+        if (averaged := law.log_expectation(found)) is None:
+            return None
+        weights = found["log"], found["log1m"], found[1.0]
+        statistics = fn.log(v.node), fn.log(1.0 - v.node), v.node
+        for weight, statistic in zip(weights, statistics, strict=True):
+            averaged = averaged - total(fn.chain(weight, statistic), v.size)
+        invalid = sum((total(fn.le(p, 0.0)) for p in law.parameters), const(0))
+        return fn.switch(fn.eq(invalid, 0.0), averaged, -np.inf)
 
     @cached_property
     def target(self) -> GraphTarget:
@@ -71,7 +96,7 @@ class Collapsed:
                 shifted[v.node] = (
                     shifted[v.node] + block.variance(affine_link(v.node, block.offsets)) ** 0.5
                 )
-        return self.density.target_over(self.rest, self.logp, shifted)
+        return self.density.target_over(self.rest, self.logp, shifted, self.soundness)
 
     def evaluate(
         self, outputs: Sequence[tuple[Node, int]], points: Array, rng: object = None
@@ -90,12 +115,6 @@ class Collapsed:
         }
         return self.evaluate(
             [(drawn.get(v, v.node), v.size) for v in self.density.variables], points, rng
-        )
-
-    def unsound_share(self, points: Array, weights: Array) -> float:
-        """The weight on points where few digits survive; the mass beyond them may be lost too."""
-        return float(
-            weights @ (self.evaluate([(self.soundness, 1)], points)[0][:, 0] < _NEARLY * _UNSOUND)
         )
 
     def normal_moments(self, node: Node, size: int) -> tuple[Node, Node] | None:

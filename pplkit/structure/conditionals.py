@@ -5,16 +5,14 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-from scipy import sparse
 
 from pplkit.density.variable import Variable
 from pplkit.graph.node import Node, const
 from pplkit.graph.ops import draws
-from pplkit.graph.ops import elementwise as fn
 from pplkit.graph.ops.linear import scatter, total
 from pplkit.graph.ops.moves import concat, gather
 from pplkit.graph.rewrite import substitute
-from pplkit.numerics.arrays import Array
+from pplkit.structure.curvature import curvature
 from pplkit.structure.elimination import (
     Factorisation,
     Precision,
@@ -23,14 +21,9 @@ from pplkit.structure.elimination import (
     key_of,
     pairs_in_rows,
 )
-from pplkit.structure.factors import Piece, split_scale
 from pplkit.structure.families import FAMILIES, Coefficients, Family
-from pplkit.structure.links import Affine, LinkError, affine_link, power_link
-
-# The largest block whose precision is stored whole because discrete variables choose its entries.
-_MAX_CHOSEN = 300
-# A design matrix with more than this share of its entries filled is multiplied densely.
-_FILLED = 0.25
+from pplkit.structure.links import Affine, affine_link, power_link
+from pplkit.structure.pieces import Piece
 
 
 def coefficients(variable: Variable, pieces: Sequence[Piece]) -> Coefficients:
@@ -106,7 +99,7 @@ class NormalBlock:
             a = affine_link(piece.arg, self.offsets).widened(piece.size)
             is_square = piece.other is piece.arg
             b = a if is_square else affine_link(piece.other, self.offsets).widened(piece.size)
-            parts.append(self._curvature(a, b, piece.weight))
+            parts.append(curvature(a, b, piece.weight, self.dim))
             at_zero = substitute([piece.arg, piece.other], dict.fromkeys(self.offsets, 0.0))
             for link, rest in (
                 [(a, 2.0 * at_zero[0])] if is_square else [(a, at_zero[1]), (b, at_zero[0])]
@@ -119,32 +112,6 @@ class NormalBlock:
         if not link.row.size:
             return const(0)
         return scatter(link.weight * gather(rows, link.row), link.column, self.dim, link.row.size)
-
-    def _curvature(self, a: Affine, b: Affine, weight: Node) -> tuple[Array, Node]:
-        """Keys and values of minus the Hessian of sum(weight * a * b)."""
-        dim, (fixed, scale) = self.dim, split_scale(weight)
-        if a is b and a.row.size and a.column.constant and a.weight.constant and fixed.constant:
-            entries = np.broadcast_to(a.weight.data, a.row.shape), (a.row, a.columns)
-            design = sparse.csr_array(entries, (a.size, dim))
-            if design.nnz > _FILLED * a.size * dim:
-                design = design.toarray()
-            weighted = design * np.broadcast_to(fixed.data, a.size)[:, None]
-            gram = sparse.tril(sparse.coo_array(design.T @ weighted)).tocoo()
-            return gram.row.astype(np.intp) * dim + gram.col, const(-2 * gram.data) * scale
-        i, j = pairs_in_rows(a, b)
-        values = gather(a.weight, i) * gather(b.weight, j) * gather(weight, a.row[i])
-        if a.column.constant and b.column.constant:
-            left, right = a.columns[i], b.columns[j]
-            return key_of(left, right, dim), values * np.where(left == right, -2.0, -1.0)
-        if a is b and i.size == a.row.size:  # one entry in a row, so only the diagonal
-            return np.arange(dim) * (dim + 1), -2.0 * scatter(values, a.column, dim, i.size)
-        if dim > _MAX_CHOSEN:
-            raise LinkError(f"a discrete index into more than {_MAX_CHOSEN} coupled elements")
-        p, q = gather(a.column, i), gather(b.column, j)
-        key = fn.maximum(p, q) * float(dim) + fn.minimum(p, q)
-        rows, columns = np.tril_indices(dim)
-        lower = gather(scatter(values, key, dim * dim, i.size), rows * dim + columns)
-        return rows * dim + columns, lower * np.where(rows == columns, -2.0, -1.0)
 
     @cached_property
     def factorisation(self) -> Factorisation:

@@ -20,10 +20,13 @@ from pplkit.graph.rewrite import substitute
 from pplkit.numerics.arrays import Array
 from pplkit.structure.links import Affine, LinkError
 
-# An element may be eliminated if its degree is at most this, or twice the least.
+# A pivot below this share of its diagonal element is all rounding error.
+UNSOUND = 1e-14
+# An element may be eliminated if its degree is at most this, twice the least, or the median.
 _LOW_DEGREE = 4
-# A round must eliminate this share of the elements, or a dense factorisation takes over.
-_LEAST_SHARE = 0.02
+# LAPACK does this many multiplications in the time that a round takes over one entry. In a matrix
+# with few rows it gains nothing.
+_DENSE_SPEED, _SMALL = 30, 50
 
 
 @dataclass(frozen=True)
@@ -109,30 +112,60 @@ class Factorisation:
         ]
         return fold(fn.minimum, concat(shares), np.arange(precision.dim)[None])
 
-    def solve(self, shift: Node, noise: Node | None = None) -> Node:
-        """The mean Q⁻¹ shift, or a draw about it if standard normal `noise` is given."""
-        noise = noise or const(0)
-        own, used = [], 0
+    def whitened(self, b: Node) -> Node:
+        """R⁻¹ b, for a root R with RR' = Q."""
+        parts = []
         for step in self.rounds:
-            part = gather(shift, step.gone)
-            jitter = gather(noise, used + np.arange(step.gone.size)) * step.pivots**-0.5
-            own.append(part / step.pivots + jitter)
-            used += step.gone.size
+            part = gather(b, step.gone)
+            parts.append((part * step.pivots**-0.5, step.gone.size))
             passed = step.multipliers * gather(part, step.pivot_of)
-            shift = gather(shift, step.kept) - _into(passed, step.neighbour_of, step.kept.size)
+            b = gather(b, step.kept) - _into(passed, step.neighbour_of, step.kept.size)
+        if m := self.dense:
+            parts.append((matrices.solve(self._lower, b, (1, m, 1)), m))
+        return gather(concat(parts), np.argsort(self._order))
+
+    def coloured(self, z: Node) -> Node:
+        """R'⁻¹ z, which has precision Q if z is standard normal."""
         x = const([])
         if m := self.dense:
-            half = matrices.solve(self._lower, shift, (1, m, 1)) + gather(
-                noise, used + np.arange(m)
-            )
-            x = matrices.solve(self._lower, half, (1, m, 1), transposed=True)
-        for step, part in zip(reversed(self.rounds), reversed(own), strict=True):
-            part = part - _into(
-                step.multipliers * gather(x, step.neighbour_of), step.pivot_of, step.gone.size
-            )
-            joined = concat([(part, step.gone.size), (x, step.kept.size)])
+            x = matrices.solve(self._lower, gather(z, self._left), (1, m, 1), transposed=True)
+        for step, (_, at) in reversed(list(zip(self.rounds, self._pivots, strict=False))):
+            passed = step.multipliers * gather(x, step.neighbour_of)
+            part = gather(z, at) * step.pivots**-0.5 - _into(passed, step.pivot_of, at.size)
+            joined = concat([(part, at.size), (x, step.kept.size)])
             x = gather(joined, np.argsort(np.concatenate([step.gone, step.kept])))
         return x
+
+    @property
+    def _order(self) -> Array:
+        return np.concatenate([at for _, at in self._pivots])
+
+    def solve(self, shift: Node, noise: Node | None = None) -> Node:
+        """The mean Q⁻¹ shift, or a draw about it if standard normal `noise` is given."""
+        return self.coloured(self.whitened(shift) + (noise or const(0)))
+
+
+class Updated:
+    """The factorisation of Q + aa', from that of Q, for a vector that would fill a sparse Q in.
+
+    With v = R⁻¹a its root is R (I + vv')^½, and that power only stretches one direction.
+    """
+
+    def __init__(self, inner: "Factorisation | Updated", a: Node, dim: int) -> None:
+        self._inner, self._v, self._dim = inner, inner.whitened(a), dim
+        stretch = (1.0 + total(self._v**2.0, dim)) ** 0.5
+        self._share = (stretch * (1.0 + stretch)) ** -1.0
+        self.log_determinant: Node = inner.log_determinant + 2.0 * fn.log(stretch)
+        self.soundness: Node = inner.soundness
+
+    def _shrunk(self, z: Node) -> Node:
+        return z - self._v * (self._share * total(self._v * z, self._dim))
+
+    def whitened(self, b: Node) -> Node:
+        return self._shrunk(self._inner.whitened(b))
+
+    def coloured(self, z: Node) -> Node:
+        return self._inner.coloured(self._shrunk(z))
 
 
 def _into(values: Node, index: Array, size: int) -> Node:
@@ -146,12 +179,12 @@ def _independent_set(precision: Precision) -> Array | None:
     rows, columns = rows[rows != columns], columns[rows != columns]
     degree = np.bincount(np.concatenate([rows, columns]), minlength=dim)
     rank = degree + np.random.default_rng(0).random(dim)
-    gone = degree <= max(2 * int(degree.min()), _LOW_DEGREE)
+    gone = degree <= max(2 * int(degree.min()), _LOW_DEGREE, int(np.median(degree)))
     gone[np.where(rank[rows] > rank[columns], rows, columns)] = False
     fill = (degree[gone] ** 2).sum()
-    return (
-        None if dim > 2 and (gone.sum() < max(2, _LEAST_SHARE * dim) or fill > dim**3 / 6) else gone
-    )
+    saved = gone.sum() * dim**2 / _DENSE_SPEED
+    repays = saved > fill + precision.keys.size or (dim <= _SMALL and fill < dim**3 / 6)
+    return gone if dim <= 2 or (gone.sum() > 1 and repays) else None
 
 
 def _eliminate(precision: Precision, is_gone: Array) -> tuple[_Round, Precision]:

@@ -1,8 +1,8 @@
 """Each distribution's log density as pieces that are linear in a sufficient statistic."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Literal
+from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 from pytensor.tensor.linalg import MatrixInverse
@@ -15,48 +15,30 @@ from pplkit.graph.node import Node, Operand, as_node, const
 from pplkit.graph.ops import elementwise as fn
 from pplkit.graph.ops import matrices
 from pplkit.graph.ops.foreign import Foreign
-from pplkit.graph.ops.linear import Linear, fold, summing, total
+from pplkit.graph.ops.linear import Linear, fold, summing
 from pplkit.graph.ops.moves import Concat, Gather, gather, restrict, spread, take
 from pplkit.graph.ops.simplify import is_short_product
 from pplkit.graph.ops.squares import fewer_squares
-from pplkit.structure.links import MAX_ENTRIES
+from pplkit.structure.links import MAX_ENTRIES, LinkError
+from pplkit.structure.pieces import Piece
+from pplkit.structure.quadratic import decompose, wide_row
 
 _HALF_LOG_2PI = 0.5 * np.log(2 * np.pi)
 
 
-@dataclass(frozen=True)
-class Piece:
-    """`size` rows of `weight` times a statistic: arg, log(arg), arg * other, or log det arg."""
-
-    size: int
-    weight: Node
-    statistic: Literal["linear", "log", "product", "logdet"]
-    arg: Node
-    other: Node = field(default_factory=lambda: const(1))
-
-    @property
-    def sources(self) -> frozenset[Node]:
-        return self.weight.sources | self.arg.sources | self.other.sources
-
-    def unweighted(self) -> Node:
-        if self.statistic == "logdet":
-            return matrices.log_determinant(self.arg, round(self.arg.size**0.5))
-        return fn.log(self.arg) if self.statistic == "log" else self.arg * self.other
-
-    def total(self) -> Node:
-        rows = self.unweighted()
-        impossible = rows.constant and not rows.finite  # a case that may well have no weight
-        return total((fn.chain if impossible else fn.mul)(self.weight, rows), self.size)
-
-
 @dataclass(frozen=True, eq=False)
 class Factor:
-    """A term of the log density. Only a known family has parameters and pieces."""
+    """A term of the log density. A known family has parameters and pieces, a normal one pieces."""
 
     term: Term
     family: str
     parameters: dict[str, Node]
     pieces: list[Piece] | None
+
+    @property
+    def is_quadratic(self) -> bool:
+        """Whether its pieces were read from the graph, with no parameters to name."""
+        return not self.parameters and bool(self.pieces)
 
     @property
     def sources(self) -> frozenset[Node]:
@@ -168,7 +150,7 @@ def factor_of(density: Density, term: Term) -> Factor:
     rv = whole(term.rv)
     family, node = family_of(rv), rv.owner
     if family not in (*_ELEMENTWISE, *_MULTIVARIATE) or not hasattr(node.op, "dist_params"):
-        return Factor(term, family, {}, None)
+        return Factor(term, family, {}, _quadratic(density, term))
     given = [density.lower(parameter) for parameter in node.op.dist_params(node)]
     x = density.lower(term.rv)
     if term.rv in density.seen:
@@ -187,7 +169,25 @@ def factor_of(density: Density, term: Term) -> Factor:
         return Factor(
             term, family, parameters, pieces(size, broadcast(x, shape), *parameters.values())
         )
-    return Factor(term, family, *_multivariate(family, x, given))
+    parameters, found = _multivariate(family, x, given)
+    if family == "MvNormal" and "precision" not in parameters and not _is_inverse(given[-1].node):
+        found = _quadratic(density, term) or found  # whitened residuals keep more digits
+    return Factor(term, family, parameters, found)
+
+
+def _quadratic(density: Density, term: Term) -> list[Piece] | None:
+    """The pieces of any prior that the graph shows to be normal, such as a random walk."""
+    own = [v.node for v in density.variables if v.rv is term.rv and not (v.discrete or v.transform)]
+    if not own:
+        return None
+    found = decompose(term.total, own)
+    products = [piece for piece in found.pieces if piece.statistic == "product"]
+    if found.predictors or found.is_cut_off or not products:
+        return None
+    with suppress(LinkError):
+        if any(wide_row(piece, {own[0]: 0}) for piece in products):
+            return None
+    return [*found.pieces, _plain(1, found.rest)]
 
 
 def _leading(value: Tensor, rows: int, core: int) -> Tensor:

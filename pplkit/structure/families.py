@@ -18,14 +18,23 @@ from pplkit.graph.ops.linear import fold, total
 from pplkit.graph.ops.moves import concat, gather, spread
 from pplkit.numerics.arrays import Array
 from pplkit.structure import factors
-from pplkit.structure.factors import Piece
+from pplkit.structure.pieces import Piece
 
 type Coefficients = Mapping[str | float, Node]
 type Law = tuple[Any, dict[str, Array]]  # a SciPy distribution and its arguments
 
+# Past this the first term left out of Stirling's series is below 1e-14.
+_STIRLING = 1e4
+
 
 def _gamma_draws(shape: Node, size: int) -> Node:
     return draws.standard_gamma(size, spread(shape, size))
+
+
+def _log_rising(a: Node, k: Node) -> Node:
+    """log Γ(a + k) - log Γ(a); for large `a` by Stirling's series, whose big terms cancel."""
+    series = (a - 0.5) * fn.log1p(k / a) + k * (fn.log(a + k) - 1.0) - k / (12.0 * a * (a + k))
+    return fn.switch(fn.lt(a, _STIRLING), fn.gammaln(a + k) - fn.gammaln(a), series)
 
 
 class Family(ABC):
@@ -60,6 +69,10 @@ class Family(ABC):
     def near(self, x: Array) -> list[Array]:
         """Parameters that put the mass close to `x`."""
 
+    def log_expectation(self, coefficients: Coefficients) -> Node | None:
+        """Of exp of these multiples of the statistics, if it can be had without cancellation."""
+        return None
+
     def centre(self) -> Node:
         """A point well inside the mass."""
         return self.expected(1.0)
@@ -86,6 +99,11 @@ class Gamma(WithMarginals):
 
     def pieces(self, x: Node) -> list[Piece]:
         return factors.gamma(self.size, x, *self.parameters)
+
+    def log_expectation(self, coefficients: Coefficients) -> Node:
+        (shape, rate), count, exposure = self.parameters, coefficients["log"], -coefficients[1.0]
+        powers = shape * fn.log1p(exposure / rate) + count * fn.log(rate + exposure)
+        return total(_log_rising(shape, count) - powers, self.size)
 
     def draw(self) -> Node:
         return _gamma_draws(self.parameters[0], self.size) / self.parameters[1]
@@ -138,6 +156,11 @@ class Beta(WithMarginals):
     def pieces(self, x: Node) -> list[Piece]:
         return factors.beta(self.size, x, *self.parameters)
 
+    def log_expectation(self, coefficients: Coefficients) -> Node:
+        (a, b), hits, misses = self.parameters, coefficients["log"], coefficients["log1m"]
+        each = _log_rising(a, hits) + _log_rising(b, misses) - _log_rising(a + b, hits + misses)
+        return total(each, self.size)
+
     def draw(self) -> Node:
         a, b = (_gamma_draws(p, self.size) for p in self.parameters)
         return fn.minimum(a / (a + b), np.nextafter(1, 0))  # 1 itself has no fn.log(1 - x)
@@ -170,6 +193,12 @@ class Dirichlet(WithMarginals):
 
     def pieces(self, x: Node) -> list[Piece]:
         return factors.dirichlet(self.size // self.shape[-1], self.shape[-1], x, *self.parameters)
+
+    def log_expectation(self, coefficients: Coefficients) -> Node:
+        a, counts = self.parameters[0], coefficients["log"]
+        rows = np.arange(self.size).reshape(-1, self.shape[-1])
+        sums = _log_rising(fold(fn.add, a, rows), fold(fn.add, counts, rows))
+        return total(_log_rising(a, counts), self.size) - total(sums, len(rows))
 
     def draw(self) -> Node:
         gammas = _gamma_draws(self.parameters[0], self.size)

@@ -24,10 +24,10 @@ from pplkit.structure.analysis import Structure
 from pplkit.structure.conditionals import Conjugate, NormalBlock, coefficients
 from pplkit.structure.dependence import pattern, rows_of_term, support
 from pplkit.structure.elimination import Factorisation, Precision, covariance_by_row, covariances
-from pplkit.structure.factors import Piece
 from pplkit.structure.families import Family
 from pplkit.structure.labels import MAX_CASES, log_normaliser
 from pplkit.structure.links import LinkError, affine_link, blocked_by, power_link
+from pplkit.structure.pieces import Piece
 
 # The precision of a normal factor that starts concentrated about a value.
 _SHARP = 1e12

@@ -1,7 +1,9 @@
 """The smallest smooth density that stands for a model, on which its checks are run.
 
-Integrating out group effects removes a hierarchical model's funnel, and summing out labels leaves
-a density with a gradient. Modes, tails and importance weights are all easier to judge there.
+Integrating out group effects, or else recentring them, removes a hierarchy's funnel, and summing
+out labels leaves a density with a gradient.
+
+Modes, tails and importance weights are all easier to judge there.
 """
 
 from collections.abc import Sequence
@@ -12,6 +14,7 @@ import numpy as np
 from pplkit.cache import cached
 from pplkit.density.model import Density
 from pplkit.density.target import GraphTarget
+from pplkit.density.variable import Variable
 from pplkit.graph.evaluators.program import Program
 from pplkit.graph.ops.linear import total
 from pplkit.graph.ops.moves import gather
@@ -19,10 +22,14 @@ from pplkit.graph.rewrite import substitute
 from pplkit.numerics.arrays import Array
 from pplkit.structure.analysis import structure_of
 from pplkit.structure.collapse import Collapsed, collapsed_of
+from pplkit.structure.effects import gaussian_effects
 from pplkit.structure.labels import Labels, enumerated, log_normaliser
+from pplkit.structure.recentre import Recentred, recentred
 
 # Collapsing may cost this much work in each evaluation, or this many times the joint density's.
 _CHEAP, _DEARER = 3e4, 30
+# Removing a funnel is worth this much, a few milliseconds.
+_FOR_EFFECTS = 1e7
 
 
 class Reduced:
@@ -32,25 +39,38 @@ class Reduced:
     summed out and are held at the start.
     """
 
-    def __init__(self, density: Density) -> None:
+    def __init__(self, density: Density, whole: bool = False) -> None:
         self.density, self.is_marginal = density, True
         self.collapsed: Collapsed | None = None
         self.labels: list[Labels] = []
-        self.target = self._without_labels() if density.discrete else self._without_conjugates()
+        self.effects: list[Variable] = []
+        if density.discrete:
+            self.target = self._without_labels()
+        else:
+            self.target = density.target if whole or density.target.dim == 1 else self._simplest()
         self.kept = density.target.mask(self.target.variables)
 
-    def _without_conjugates(self) -> GraphTarget:
-        joint = self.density.target
-        if joint.dim == 1:
-            return joint
-        collapsed = collapsed_of(structure_of(self.density))
-        if not collapsed.conditionals:
-            return joint
-        target = collapsed.target
-        if target.work > max(_CHEAP, _DEARER * joint.work) or np.isinf(target.at(target.start)):
-            return joint
-        self.collapsed = collapsed
-        return target
+    def _simplest(self) -> GraphTarget:
+        density, joint = self.density, self.density.target
+        self.effects = gaussian_effects(density)
+        collapsed = collapsed_of(structure_of(density))
+        most = max(_CHEAP, _DEARER * joint.work, _FOR_EFFECTS * bool(self.effects))
+        usable = collapsed.conditionals and collapsed.target.work <= most
+        usable = usable and np.isfinite(collapsed.target.at(collapsed.target.start))
+        left = [v for v in self.effects if v.size > 1 and not (usable and v in collapsed.owner)]
+        if left and (target := recentred(joint, self.effects, most)):
+            return target
+        self.collapsed = collapsed if usable else None
+        return collapsed.target if usable else joint
+
+    @property
+    def is_hierarchy(self) -> bool:
+        """Whether effects with a learnt prior were integrated out or recentred."""
+        if not self.collapsed:
+            return isinstance(self.target, Recentred)
+        priors = (self.collapsed.structure.prior(v) for v in self.collapsed.owner if v.size > 1)
+        learnt = bool(self.effects) or any(len(prior.sources) > 1 for prior in priors)
+        return learnt and self.target.dim > 0
 
     def _without_labels(self) -> GraphTarget:
         density = self.density
@@ -78,7 +98,7 @@ class Reduced:
         if self.collapsed:
             return self.collapsed.complete(points, rng)
         if not self.labels:
-            return density.natural(points)
+            return density.natural(target.to_model(points))
         drawn = {labels.variable: labels.draw() for labels in self.labels}
         nodes = density.unconstrained(
             [drawn.get(v, v.node) for v in density.variables], target.variables
@@ -89,12 +109,13 @@ class Reduced:
     def coordinates(self, values: Sequence[Array]) -> Array:
         """The kept coordinates of rows of every variable's natural values."""
         program = self.density.program([(v.forward, v.free.size) for v in self.target.variables])
-        return np.hstack([np.empty((len(values[0]), 0)), *program(*values)])
+        points = np.hstack([np.empty((len(values[0]), 0)), *program(*values)])
+        return self.target.from_model(points)
 
     def centre(self, point: Array) -> Array:
         """All free coordinates, those that were integrated out at their conditional centre."""
         if not self.collapsed:
-            return point
+            return self.target.to_model(point[None])[0]
         outputs = [
             (self.collapsed.centres.get(v.node, v.node), v.size) for v in self.density.variables
         ]

@@ -13,6 +13,9 @@ from pplkit.errors import NotApplicableError
 from pplkit.methods.registry import METHODS
 from pplkit.structure.analysis import structure_of
 from pplkit.structure.labels import enumerated
+from pplkit.structure.recentre import Recentred
+from pplkit.structure.reduced import reduced_of
+from pplkit.workflow.plan import later_routes
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,10 +28,19 @@ class Explanation:
         For each free variable: its prior, its conditional family or "none", and why.
     methods : DataFrame
         For each method: whether it applies, and how or why not.
+    block : str
+        The effects that are jointly normal given the rest, and what is done with them.
+    plan : tuple of str
+        The routes that `fit` would try, in order.
     """
 
     variables: pd.DataFrame
     methods: pd.DataFrame
+    block: str
+    plan: tuple[str, ...]
+
+    def _notes(self) -> dict[str, str]:
+        return {"Gaussian block": self.block, "Plan of pk.fit": ", then ".join(self.plan)}
 
     def __repr__(self) -> str:
         lines = ["Conditionals"]
@@ -41,11 +53,13 @@ class Explanation:
             f"  {name}: {'yes' if row.applies else 'no'}. {row.how}"
             for name, row in self.methods.iterrows()
         ]
+        lines += [f"{title}\n  {text}" for title, text in self._notes().items()]
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
         with pd.option_context("display.max_colwidth", None):
-            return self.variables.to_html() + self.methods.to_html()
+            notes = pd.Series(self._notes()).to_frame().to_html(header=False)
+            return self.variables.to_html() + self.methods.to_html() + notes
 
 
 def explain(model: pm.Model | None = None, *, show: bool | None = None) -> Explanation:
@@ -74,12 +88,28 @@ def explain(model: pm.Model | None = None, *, show: bool | None = None) -> Expla
             rows.append((True, way(density)))
         except NotApplicableError as error:
             rows.append((False, str(error)))
-    found = Explanation(
-        variables, pd.DataFrame(rows, pd.Index(list(ways), name="method"), ["applies", "how"])
-    )
+    methods = pd.DataFrame(rows, pd.Index(list(ways), name="method"), ["applies", "how"])
+    later = (route.name for route in later_routes(density) if not route.is_retry)
+    plan = (*["exact"] * bool(methods.applies["exact"]), *later)
+    found = Explanation(variables, methods, _block(density), plan)
     if not hasattr(sys, "ps1") if show is None else show:
         print(found)
     return found
+
+
+def _block(density: Density) -> str:
+    reduced = reduced_of(density)
+    target = reduced.target
+    if isinstance(target, Recentred):
+        effects, how = target.effects, "recentred"
+    else:
+        blocks = reduced.collapsed.blocks if reduced.collapsed else []
+        effects, how = [v for block in blocks for v in block.variables], "integrated out"
+    if not effects:
+        return "none"
+    others = ", ".join(v.name for v in density.variables if v not in effects)
+    names, size = ", ".join(v.name for v in effects), sum(v.free.size for v in effects)
+    return f"{names} ({size:,} in all), {how}" + f" given {others}" * bool(others)
 
 
 def _variable(density: Density, v: Variable) -> tuple[str, str, str]:

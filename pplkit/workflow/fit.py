@@ -1,8 +1,8 @@
 """Try the methods from cheapest to dearest, and return the first answer that passes its checks."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from time import perf_counter
 
 import numpy as np
@@ -11,19 +11,15 @@ import pymc as pm
 from pplkit import clock
 from pplkit.clock import progress
 from pplkit.errors import InputError, NotApplicableError, TimeBudgetError
-from pplkit.geometry.bulk import has_wall
-from pplkit.methods.nuts import run_nuts
-from pplkit.methods.registry import METHODS, NAMED, Method
+from pplkit.methods.registry import METHODS, NAMED
 from pplkit.methods.run import Names, Run, Seed
 from pplkit.numerics.arrays import TINY
 from pplkit.results.fit import Attempt, Fit, NoTrustedFitError
-from pplkit.structure.analysis import structure_of
+from pplkit.workflow.plan import Route, later_routes
 
 DEFAULT_BUDGET = 600.0
-# Slice steps, one coordinate at a time, suit this share of a model but not its main body.
-_SLICED_SHARE = 1 / 3
-# The tuning draws and target acceptance of each try at NUTS.
-_NUTS_SETTINGS = (500, 0.85), (1000, 0.95), (2000, 0.99)
+# A route may take this share of the time that is left, if another comes after it.
+_SHARE = 0.8
 # With this share of divergences the chains are hitting a wall, and not a tight curve.
 _WALLED = 0.2
 
@@ -40,8 +36,9 @@ def fit(
     """Return a trusted posterior by the cheapest route, or raise.
 
     The routes are, in order: closed form or quadrature; Laplace's approximation at every mode,
-    corrected by importance sampling; Gibbs sampling; and NUTS, retried with smaller steps.
-    Gibbs comes after NUTS if the density is smooth and most of it is not conjugate.
+    corrected by importance sampling; for normal effects, the split sampler; Gibbs sampling; and
+    NUTS, retried with smaller steps. Gibbs comes after NUTS in a hierarchy, or if the density is
+    smooth and most of it is not conjugate. `explain` shows the plan for a model.
 
     Parameters
     ----------
@@ -82,35 +79,45 @@ def fit(
 
 def run_fit(run: Run, budget: float | None = DEFAULT_BUDGET) -> Fit:
     attempts: list[Attempt] = []
-    untrusted: list[Fit] = []
+    outcomes: list[Fit | None] = []
     # A sampler may need more draws than were asked for, and is thinned afterwards.
     sampling = replace(run, draws=None, least_draws=max(run.least_draws, run.draws or 0))
     name, started = "exact", perf_counter()
     try:
         with clock.time_budget(budget):
-            for name, method in _routes(run, untrusted):
+            for route, has_next in _routes(run, outcomes):
+                name, method, found = route.name, route.method, None
                 try:
-                    found = method(sampling if method.chains else run)
+                    with clock.time_budget(clock.time_left() * (_SHARE if has_next else 1)):
+                        found = method(sampling if method.chains else run)
+                    outcome = found.verdict
                 except NotApplicableError as error:
-                    run.clock.lap("run")
-                    attempts.append(Attempt(name, str(error), perf_counter() - started))
-                else:
-                    attempts.append(Attempt(name, found.verdict, perf_counter() - started))
-                    if found.trusted:
-                        thin = run.draws and method.chains
-                        source = found.source.thinned(run.draws or 0) if thin else found.source
-                        return replace(found, source=source, attempts=tuple(attempts))
-                    untrusted.append(found)
+                    outcome = str(error)
+                except TimeBudgetError:
+                    clock.check_time()
+                    outcome = "Its share of the time budget ran out."
+                run.clock.lap("run")
+                attempts.append(Attempt(name, _without_advice(outcome), perf_counter() - started))
+                if found and found.trusted:
+                    thin = run.draws and method.chains
+                    source = found.source.thinned(run.draws or 0) if thin else found.source
+                    return replace(found, source=source, attempts=tuple(attempts))
+                outcomes.append(found)
                 started = perf_counter()
     except TimeBudgetError as error:
         attempts.append(Attempt(name, str(error), perf_counter() - started))
-    best = min(untrusted, key=_shortfall, default=None)
+    best = min(filter(None, outcomes), key=_shortfall, default=None)
     record = "".join(f"\n  {attempt.method}: {attempt.outcome}" for attempt in attempts)
     hint = " The closest attempt is this error's .best." if best else ""
     names = ", ".join(v.name for v in run.density.variables)
     raise NoTrustedFitError(
         f"No method gave a trusted posterior for {names}.{hint}{record}", best, tuple(attempts)
     )
+
+
+def _without_advice(outcome: str) -> str:
+    """A method ends by naming others to use, which `fit` goes on to try by itself."""
+    return re.sub(r"(; use| Use) pk\.(fit|gibbs|nuts|exact)\b.*$", "", outcome)
 
 
 def method_named(name: object) -> Callable[[Run], Fit]:
@@ -123,22 +130,18 @@ def method_named(name: object) -> Callable[[Run], Fit]:
     return known[key]
 
 
-def _routes(run: Run, untrusted: list[Fit]) -> Iterator[tuple[str, Method]]:
-    yield from ((name, METHODS[name]) for name in ("exact", "importance"))
-    density = run.density.instead or run.density
-    sliced = sum(v.free.size for v in structure_of(density).reasons if not v.discrete)
-    few = sliced <= max(1, _SLICED_SHARE * density.target.dim)
-    gibbs_first = bool(density.discrete) or few or has_wall(density)
-    if gibbs_first:
-        yield "gibbs", METHODS["gibbs"]
-    for tune, accept in _NUTS_SETTINGS if not density.discrete else ():
-        before, work = len(untrusted), partial(run_nuts, tune=tune, target_accept=accept)
-        yield f"nuts (target_accept={accept})", replace(METHODS["nuts"], work=work)
-        checks = untrusted[-1].checks if len(untrusted) > before else None
-        if not checks or not checks["other modes"].passed or checks["divergences"].value > _WALLED:
-            break  # smaller steps would not help
-    if not gibbs_first:
-        yield "gibbs", METHODS["gibbs"]
+def _routes(run: Run, outcomes: list[Fit | None]) -> Iterator[tuple[Route, bool]]:
+    """Each with whether another may follow. `outcomes` grows by one for each that is taken."""
+    yield Route("exact", METHODS["exact"]), True
+    routes = later_routes(run.density.instead or run.density)
+    for route in routes:
+        if not route.is_retry or _needs_smaller_steps(outcomes[-1]):
+            yield route, route is not routes[-1]
+
+
+def _needs_smaller_steps(fit: Fit | None) -> bool:
+    checks = fit.checks if fit else None
+    return bool(checks and checks["other modes"].passed and checks["divergences"].value <= _WALLED)
 
 
 def _shortfall(fit: Fit) -> float:

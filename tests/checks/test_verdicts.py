@@ -142,8 +142,13 @@ def test_counts_that_cannot_reach_their_inflated_zero_are_not_trusted():
     ).trusted
 
 
-@pytest.mark.parametrize("scale_is_known", [False, True])
-def test_importance_sampling_is_trusted_only_where_it_reaches_the_tails(scale_is_known):
+@pytest.mark.parametrize(("scale_is_known", "recentred"), [(0, 0), (0, 1), (1, 0)])
+def test_importance_sampling_is_trusted_only_where_it_reaches_the_tails(
+    scale_is_known, recentred, monkeypatch
+):
+    if not recentred:
+        monkeypatch.setattr("pplkit.structure.reduced.recentred", lambda *args: None)
+    reaches = bool(scale_is_known or recentred)
     rng, group = np.random.default_rng(15), np.repeat(np.arange(5), 10)
     with pm.Model() as model:
         scale = 0.5 if scale_is_known else pm.HalfNormal("sd")
@@ -156,5 +161,5 @@ def test_importance_sampling_is_trusted_only_where_it_reaches_the_tails(scale_is
     right = pk.gibbs(model, draws=50_000, **QUIET)
     truth = {name: (right[name].mean(), right[name].std()) for name in right}
     fits = [run_importance(Run.of(model, seed)) for seed in range(8)]
-    assert [fit.trusted for fit in fits] == [scale_is_known] * 8
-    assert (max(error(fit, truth) for fit in fits) < 0.1) == scale_is_known
+    assert [fit.trusted for fit in fits] == [reaches] * 8
+    assert (max(error(fit, truth) for fit in fits) < 0.1) == reaches

@@ -82,14 +82,17 @@ class Foreign(Opaque):
 
     def _compile(self, values: list[Any]) -> None:
         if time_left() > 2 * self._compile_seconds:
-            with suppress(Exception):  # Numba lacks some ops, and Python still serves
+            with (
+                suppress(Exception),
+                no_warnings(),
+            ):  # Numba lacks some ops, and Python still serves
                 function = backend.compiled_function(self.inputs, self.outputs)
                 function(*values)
                 self._function = function
 
     def compute(self, *args: Array) -> Array:
         out = np.full((max(map(len, args), default=1), self.size), np.nan)
-        with self._lock, no_warnings():  # a PyTensor function keeps its values in one place
+        with self._lock:  # a PyTensor function keeps its values in one place
             for row in range(len(out)):
                 check_time()
                 values = [
@@ -100,7 +103,7 @@ class Foreign(Opaque):
                 if self._calls == self._calls_to_compile:
                     self._compile(values)
                 function = self._function
-                with suppress(Exception):
+                with suppress(Exception), no_warnings():
                     out[row] = np.concatenate([np.ravel(x) for x in function(*values)])
         return out
 

@@ -163,6 +163,14 @@ class Solve(_OnMatrices):
     def rebuild(self, node: Node, *args: Node) -> Node:
         return solve(args[0], args[1], (self.stack, self.rows, self.columns), self.transposed)
 
+    def spelled_out(self, node: Node, most: int) -> Node | None:
+        (lower, b), stack, n = node.args, self.stack, self.rows
+        if b.constant or self.size * n > most:
+            return None
+        eye = const(np.tile(np.eye(n), (stack, 1)))
+        inverse = solve(lower, eye, (stack, n, n), self.transposed)
+        return matmul(inverse, b, (stack, n, n, self.columns))
+
 
 def _lower(stack: int, n: int) -> Array:
     return np.tile(np.tri(n).ravel(), stack)

@@ -1,0 +1,74 @@
+"""What the samplers that follow a gradient share: where they work, and how they are judged."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pplkit.checks.mcmc import divergence_check, mcmc_checks
+from pplkit.checks.modes import chain_modes_check
+from pplkit.checks.verdict import Check
+from pplkit.checks.weights import rounding_checks
+from pplkit.geometry.bulk import dispersed_starts
+from pplkit.geometry.poles import without_poles
+from pplkit.geometry.tails import count_moments
+from pplkit.methods.drawing import until_passed
+from pplkit.methods.run import MAX_STORED, Run
+from pplkit.numerics.arrays import Array, evenly
+from pplkit.results.draws import Draws
+from pplkit.results.fit import Fit
+from pplkit.structure.reduced import Reduced
+
+type Stats = dict[str, Array]
+# That many more draws of each chain, as (chains, draws, coordinates), and their statistics.
+type Sampler = Callable[[int], tuple[Array, Stats]]
+
+# The most draws in each chain, unless more are asked for.
+_MOST_DRAWS = 16_000
+# The copies of the draws that are held at once while they are converted and checked.
+COPIES = 4
+# The draws at which the loss of digits is looked for.
+_SOME = 400
+
+
+def starts_in(space: Reduced, count: int, rng: np.random.Generator) -> Array:
+    density = space.density
+    return space.coordinates(density.natural(dispersed_starts(density, count, rng)))
+
+
+def sampled_fit(
+    run: Run,
+    method: str,
+    space: Reduced,
+    sampler: Sampler,
+    chains: int,
+    if_divergent: str,
+    most: int = _MOST_DRAWS,
+) -> Fit:
+    """Draw from chains in the coordinates of `space`, adding to them until the checks pass."""
+    density, counts = run.density, count_moments(run.density)
+    parts = [np.empty((chains, 0, v.size)) for v in density.variables]
+    stats: Stats = {}
+
+    def draw(count: int) -> list[Array]:
+        points, more = sampler(count - parts[0].shape[1])
+        for i, x in enumerate(space.complete(points.reshape(-1, space.target.dim), run.rng)):
+            parts[i] = np.concatenate([parts[i], x.reshape(chains, -1, x.shape[1])], axis=1)
+        stats.update({k: np.hstack([stats[k], x]) if k in stats else x for k, x in more.items()})
+        run.clock.lap("run")
+        return [x.reshape(chains * count, -1) for x in parts]
+
+    def judge(values: list[Array]) -> list[Check]:
+        nonlocal counts
+        counts = without_poles(density, counts, values)
+        promised = density.promised_values(values).reshape(chains, -1, counts.size)
+        mixing = mcmc_checks(promised, run.columns(counts), "take more draws, or reparameterise")
+        run.clock.lap("check")
+        return [divergence_check(stats["diverging"], if_divergent), *mixing]
+
+    most = run.draws or min(most, MAX_STORED // (COPIES * chains * density.target.dim))
+    values, checks = until_passed(draw, judge, run.draws or run.least_draws, most)
+    found = Draws.of(density, values, chains=chains)
+    posterior = run.posterior(counts, lambda _: found, sample_stats=stats, is_chain=True)
+    checks = [chain_modes_check(density, values, chains), *checks]
+    checks += rounding_checks(space.target, space.coordinates([evenly(x, _SOME) for x in values]))
+    return run.finish(method, posterior, checks)

@@ -1,0 +1,119 @@
+"""Split a log density into what is exactly quadratic in some inputs and what is not.
+
+It reads the graph and knows no distribution, so a random walk, a CAR prior and a Potential are
+all one to it.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from pplkit.graph.derivatives import gradient
+from pplkit.graph.node import Node, ancestry, const
+from pplkit.graph.ops import elementwise as fn
+from pplkit.graph.ops.matrices import Solve
+from pplkit.graph.ops.moves import Take
+from pplkit.graph.rewrite import cut_at, rebuilt, substitute
+from pplkit.structure.links import Affine, affine_link
+from pplkit.structure.pieces import Piece
+
+# The square of a sum of more elements than this, as in a soft sum to zero, would fill too much of
+# a sparse precision matrix.
+_MAX_FILLED = 64
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """An affine expression that the density reads in some way other than linear or quadratic.
+
+    `slope` is the derivative by it, in terms of the `symbol` that stands for each predictor.
+    """
+
+    node: Node
+    symbol: Node
+    slope: Node
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """The sum of `pieces` and of a `rest` that sees the inputs only through `predictors`.
+
+    The pieces are linear or products, with weights free of the inputs. `is_cut_off` says that a
+    bound on the inputs was left out.
+    """
+
+    pieces: list[Piece]
+    predictors: list[Predictor]
+    rest: Node
+    is_cut_off: bool
+
+
+def affine_nodes(outputs: Sequence[Node], inputs: Collection[Node]) -> set[Node]:
+    """The nodes that vary with the inputs, and are affine in all of them together."""
+    order = ancestry(outputs, through=inputs)
+    varying, found = set(order), set(inputs)
+    for node in order:
+        varies = [arg in varying for arg in node.args]
+        if _keeps_affine(node, varies) and varying.intersection(node.args) <= found:
+            found.add(node)
+    return found
+
+
+def _keeps_affine(node: Node, varies: Sequence[bool]) -> bool:
+    if node.op is fn.switch or isinstance(node.op, Solve):
+        return not varies[0]
+    if isinstance(node.op, Take):
+        return not varies[1]
+    return node.op.linear or (node.op.bilinear and not all(varies))
+
+
+def decompose(logp: Node, inputs: Collection[Node]) -> Decomposition:
+    """Of one number, as a function of `inputs`."""
+    conditions = [node.args[0] for node in ancestry([logp]) if fn.is_guard(node)]
+    is_cut_off = any(not condition.sources.isdisjoint(inputs) for condition in conditions)
+    (logp,) = rebuilt([logp], _past_guard)
+    affine = affine_nodes([logp], inputs)
+    products = [n for n in ancestry([logp], inputs, affine) if affine.issuperset(_factors(n))]
+    # A product counts only if the density is linear in it, which its own slope shows.
+    _, slopes, symbols = _slopes(logp, inputs, affine, products)
+    exact = [n for n in products if slopes[n].sources.isdisjoint(symbols.values())]
+    cut, slopes, symbols = _slopes(logp, inputs, affine, exact)
+    pieces, predictors = [], []
+    for node, slope in slopes.items():
+        if not slope.sources.isdisjoint(symbols.values()):
+            predictors.append(Predictor(node, symbols[node], slope))
+        elif node in exact:
+            pieces.append(Piece(node.size, slope, "product", *_factors(node)))
+        else:
+            pieces.append(Piece(node.size, slope, "linear", node))
+    settled = set(symbols.values()) - {p.symbol for p in predictors}
+    (rest,) = substitute([cut], dict.fromkeys(settled, 0.0))
+    return Decomposition(pieces, predictors, rest, is_cut_off)
+
+
+def wide_row(piece: Piece, offsets: Mapping[Node, int]) -> Affine | None:
+    """The link to what a piece squares, if that is one long sum."""
+    link = affine_link(piece.arg, offsets) if piece.size == 1 and piece.other is piece.arg else None
+    return link if link and link.row.size > _MAX_FILLED else None
+
+
+def _past_guard(node: Node, args: Sequence[Node]) -> Node | None:
+    return args[1 + args[1].equals(-float("inf"))] if fn.is_guard(node) else None
+
+
+def _factors(node: Node) -> tuple[Node, Node]:
+    """The two sides of an elementwise product or a square; any other node is itself times 1."""
+    if isinstance(node.op, fn.Power) and node.op.exponent == 2:
+        return node.args[0], node.args[0]
+    return (node.args[0], node.args[1]) if node.op is fn.mul else (node, const(1))
+
+
+def _slopes(
+    logp: Node, inputs: Collection[Node], affine: set[Node], products: Sequence[Node]
+) -> tuple[Node, dict[Node, Node], dict[Node, Node]]:
+    """`logp` cut at the products and the last affine nodes; its slope and symbol for each."""
+    above = ancestry([logp], inputs, affine.union(products))
+    read = {logp, *(arg for node in above for arg in node.args)}
+    ends = sorted(read & affine.union(products), key=lambda node: node.serial)
+    (cut,), symbols = cut_at([logp], ends)
+    slopes = gradient([(cut, const(1))], symbols)
+    return cut, dict(zip(ends, slopes, strict=True)), dict(zip(ends, symbols, strict=True))

@@ -1,0 +1,116 @@
+"""Coordinates in which a hierarchy has no funnel, whether or not it was written centred.
+
+Given the other parameters θ, the effects x are nearly normal with some mean m(θ) and precision
+R(θ) R(θ)'. In u = R'(x - m) they are nearly standard normal at every θ. The density of (θ, u) is
+exact however crude m and R are, as they are fixed functions of θ.
+
+References
+----------
+Osmundsen, Kleppe and Liesenfeld (2021). Importance sampling-based transport map Hamiltonian Monte
+Carlo for Bayesian hierarchical models.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from pplkit.density.coordinates import Holding
+from pplkit.density.interface import LogDensity, Target
+from pplkit.density.target import GraphTarget
+from pplkit.density.variable import Variable
+from pplkit.graph.concavity import is_concave
+from pplkit.graph.evaluators.program import Program
+from pplkit.graph.node import Node, work_of
+from pplkit.graph.ops.moves import concat
+from pplkit.graph.rewrite import substitute
+from pplkit.numerics.arrays import Array
+from pplkit.structure.links import LinkError
+from pplkit.structure.sites import fitted_sites
+from pplkit.structure.surrogate import Surrogate
+
+
+class Recentred(GraphTarget):
+    """The whole posterior, with the coordinates marked `inner` standardised given the others."""
+
+    def __init__(self, surrogate: Surrogate, sites: Sequence[Array], start: Array) -> None:
+        joint = surrogate.joint
+        self.effects: list[Variable] = surrogate.effects
+        self.inner = joint.mask(self.effects)
+        self._frozen = dict(zip(surrogate.sites, sites, strict=True))
+        self._surrogate = surrogate
+        self._moved = surrogate.at(surrogate.x)
+        (logp,) = substitute([surrogate.over_u(self._moved)], self._frozen)
+        nodes = substitute([node for node, _ in joint.promised.values()], self._moved)
+        sizes = (size for _, size in joint.promised.values())
+        promised = zip(substitute(nodes, self._frozen), sizes, strict=True)
+        super().__init__(
+            joint.variables,
+            logp,
+            dict(zip(joint.promised, promised, strict=True)),
+            np.where(self.inner, 0.0, start),
+            substitute([surrogate.root.soundness], self._frozen)[0],
+        )
+
+    @cached_property
+    def effects_node(self) -> Node:
+        """In the model's own coordinates, end to end."""
+        x = concat([(node, free.size) for free, node in self._moved.items()])
+        return substitute([x], self._frozen)[0]
+
+    @cached_property
+    def _effects(self) -> Program:
+        return Program(self.inputs, [(self.effects_node, self._surrogate.dim)])
+
+    @cached_property
+    def _standardised(self) -> Program:
+        (u,) = substitute([self._surrogate.standardised], self._frozen)
+        return Program(self.inputs, [(u, self._surrogate.dim)])
+
+    def curvature(self, points: Array, directions: Array) -> Array:
+        """By differences: a second derivative of the factorisation takes seconds to build."""
+        return LogDensity.curvature(self, points, directions)
+
+    @cached_property
+    def outline(self) -> Target:
+        """Over the outer coordinates, with the effects at their mean: nearly their marginal."""
+        return _Section(self, self.inner, self.start)
+
+    @cached_property
+    def given_scales(self) -> Target:
+        """Over the inner coordinates, with the others at typical values."""
+        return _Section(self, ~self.inner, self.start)
+
+    @cached_property
+    def is_concave_in_effects(self) -> bool:
+        graph = Holding(self._surrogate.joint, ~self.inner, self.start).graph
+        return graph is not None and is_concave(graph.logp)
+
+    def _with_inner(self, program: Program, points: Array) -> Array:
+        out = points.copy()
+        out[:, self.inner] = program(*self.split(points))[0]
+        return out
+
+    def to_model(self, points: Array) -> Array:
+        return self._with_inner(self._effects, points)
+
+    def from_model(self, points: Array) -> Array:
+        return self._with_inner(self._standardised, points)
+
+
+class _Section(Holding):
+    """Of a recentred density, whose graph would take long to fold constants into."""
+
+    graph = None
+
+
+def recentred(joint: GraphTarget, effects: Sequence[Variable], most: float) -> Recentred | None:
+    """None if the effects' precision is singular, or takes more work than `most` to factorise."""
+    try:
+        surrogate = Surrogate(joint, effects)
+    except LinkError:
+        return None
+    if work_of([surrogate.root.log_determinant]) > most:
+        return None
+    target = Recentred(surrogate, *fitted_sites(surrogate))
+    return target if np.isfinite(target.at(target.start)) else None

@@ -1,0 +1,136 @@
+"""Hierarchies whose effects cannot be integrated out, and models whose moments are proved."""
+
+from contextlib import suppress
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from helpers import QUIET, built, eight_schools, error
+from scipy import special, stats
+
+import pplkit as pk
+from pplkit.density.model import density_of
+from pplkit.density.moments import with_every_moment
+from pplkit.methods.run import Run
+from pplkit.methods.split import run_split
+
+
+def clusters(hits, centred, trials=3):
+    with pm.Model() as model:
+        mu, tau = pm.Normal("mu"), pm.HalfNormal("tau", 1.5)
+        if centred:
+            u = pm.Normal("u", mu, tau, shape=len(hits))
+        else:
+            u = pm.Deterministic("u", mu + tau * pm.Normal("z", shape=len(hits)))
+        pm.Binomial("y", trials, logit_p=u, observed=hits)
+    return model
+
+
+def by_quadrature(hits, trials=3):
+    """Gauss-Hermite for each cluster, on a grid of the mean and the scale."""
+    mu, tau = (x.ravel() for x in np.meshgrid(np.linspace(-3, 3, 90), np.arange(0.025, 7, 0.05)))
+    z, weights = np.polynomial.hermite_e.hermegauss(80)
+    u = mu[:, None] + tau[:, None] * z
+    joint = (
+        stats.binom.pmf(np.arange(trials + 1)[:, None, None], trials, special.expit(u)) * weights
+    )
+    each = joint.sum(axis=2)
+    w = special.softmax(np.log(each)[hits].sum(axis=0) - mu**2 / 2 - (tau / 1.5) ** 2 / 2)
+    first, second = (((joint * u**k).sum(axis=2) / each @ w)[hits] for k in (1, 2))
+    scales = {
+        n: (w @ x, np.sqrt(w @ x**2 - (w @ x) ** 2)) for n, x in {"mu": mu, "tau": tau}.items()
+    }
+    return scales | {"u": (first, np.sqrt(second - first**2))}
+
+
+@pytest.mark.parametrize("centred", [True, False])
+@pytest.mark.parametrize("spread", [0.1, 2])
+@pytest.mark.parametrize(("method", "name"), [(pk.fit, "split"), (pk.nuts, "nuts")])
+def test_binary_data_in_small_clusters_however_they_are_written(method, name, spread, centred):
+    rng = np.random.default_rng(0)
+    hits = rng.binomial(3, special.expit(rng.normal(-0.5, spread, 40)))
+    fit = method(clusters(hits, centred), **QUIET)
+    assert (fit.method, fit.trusted) == (name, True)
+    assert error(fit, by_quadrature(hits)) < 0.1
+
+
+def test_the_split_sampler_is_calibrated():
+    rng, ranks = np.random.default_rng(0), []
+    for seed in range(20):
+        mu, tau = rng.normal(), abs(rng.normal(0, 1.5))
+        u = rng.normal(mu, tau, 25)
+        model = clusters(rng.binomial(3, special.expit(u)), centred=True)
+        with suppress(pk.NotApplicableError):  # it declines by the data, which biases no rank
+            fit = run_split(Run.of(model, seed, draws=100))
+            ranks.append(np.r_[fit["mu"].cdf(mu), fit["tau"].cdf(tau), fit["u"].cdf(u)])
+    ranks = np.array(ranks)
+    assert len(ranks) >= 16
+    for column in (ranks[:, 0], ranks[:, 1]):
+        assert stats.kstest(column, "uniform").pvalue > 0.005
+    inside = (np.abs(ranks[:, 2:] - 0.5) < 0.4).mean(axis=1)
+    assert abs(inside.mean() - 0.8) < 3 * stats.sem(inside)
+
+
+def test_nuts_does_not_meet_the_funnel_of_a_normal_hierarchy():
+    fit, exact = pk.nuts(eight_schools(), **QUIET), pk.exact(eight_schools(), **QUIET)
+    assert fit.trusted
+    assert error(fit, {name: (exact[name].mean(), exact[name].std()) for name in exact}) < 0.1
+
+
+def test_explain_shows_the_block_and_the_plan():
+    found = pk.explain(clusters(np.arange(40) % 4, centred=True), show=False)
+    assert found.block == "mu, u (41 in all), recentred given tau"
+    assert found.plan[0] == "split"
+    assert "Plan of pk.fit\n  split, then nuts" in repr(found)
+
+
+def test_correlated_slopes_agree_centred_or_not():
+    rng, (group, day) = np.random.default_rng(0), np.divmod(np.arange(72), 6)
+    y = rng.normal(rng.normal(250, 25, 12)[group] + rng.normal(10, 6, 12)[group] * day, 15)
+
+    def declare(centred):
+        beta = pm.Normal("beta", [250, 0], [100, 30])
+        chol, corr, _ = pm.LKJCholeskyCov("L", n=2, eta=2, sd_dist=pm.HalfNormal.dist(30))
+        pm.Deterministic("rho", corr[0, 1])
+        if centred:
+            b = pm.MvNormal("b", beta, chol=chol, shape=(12, 2))
+        else:
+            b = pm.Deterministic("b", beta + pm.Normal("z", shape=(12, 2)) @ chol.T)
+        pm.Normal("y", b[group, 0] + b[group, 1] * day, pm.HalfNormal("sigma", 50), observed=y)
+
+    one, other = (pk.fit(built(declare, centred)[0], **QUIET) for centred in (True, False))
+    truth = {name: (one[name].mean(), one[name].std()) for name in ("beta", "rho", "b", "sigma")}
+    assert all(np.isfinite(moments).all() for moments in truth.values())
+    assert error(other, truth) < 0.1 * np.sqrt(2)
+
+
+@pytest.mark.parametrize(
+    ("quantity", "proved"),
+    [
+        (lambda a, s: a * s + a**2, True),
+        (lambda a, s: pt.exp(a + s), True),
+        (lambda a, s: pt.sigmoid(a / s), True),
+        (lambda a, s: pm.Normal("b", a, s), True),
+        (lambda a, s: pm.LogNormal("b", a, 2), True),
+        (lambda a, s: pt.exp(a * s), False),
+        (lambda a, s: pt.exp(a**2), False),
+        (lambda a, s: a / s, False),
+        (lambda a, s: pm.LogNormal("b", 0, s), False),
+        (lambda a, s: pm.Gamma("b", 2, s), False),
+        (lambda a, s: pm.Normal("b", 0, pm.HalfCauchy("c", 1)), False),
+        (lambda a, s: a + pm.Flat("b"), False),
+    ],
+)
+def test_moments_are_proved_only_where_the_prior_has_them_all(quantity, proved):
+    with pm.Model() as model:
+        pm.Deterministic("q", quantity(pm.Normal("a"), pm.HalfNormal("s")))
+    density = density_of(model)
+    assert with_every_moment(density)[density.columns["q"][0]].item() == proved
+
+
+def test_data_that_are_fitted_exactly_are_the_fault_and_not_the_priors():
+    with pm.Model():
+        pm.Normal("y", pm.Normal("mu"), pm.HalfNormal("s"), observed=np.ones(10))
+        with pytest.raises(pk.DataError, match=r"data of y exactly.* s goes to its bound"):
+            pk.fit(**QUIET)
