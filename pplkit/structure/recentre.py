@@ -31,7 +31,10 @@ from pplkit.structure.surrogate import Surrogate
 
 
 class Recentred(GraphTarget):
-    """The whole posterior, with the coordinates marked `inner` standardised given the others."""
+    """The whole posterior, with the coordinates marked `inner` standardised given the others.
+
+    `effects_node` is what those coordinates stand for, in the model's own.
+    """
 
     def __init__(self, surrogate: Surrogate, sites: Sequence[Array], start: Array) -> None:
         joint = surrogate.joint
@@ -39,24 +42,23 @@ class Recentred(GraphTarget):
         self.inner = joint.mask(self.effects)
         self._frozen = dict(zip(surrogate.sites, sites, strict=True))
         self._surrogate = surrogate
-        self._moved = surrogate.at(surrogate.x)
-        (logp,) = substitute([surrogate.over_u(self._moved)], self._frozen)
-        nodes = substitute([node for node, _ in joint.promised.values()], self._moved)
-        sizes = (size for _, size in joint.promised.values())
-        promised = zip(substitute(nodes, self._frozen), sizes, strict=True)
+        moved = surrogate.at(surrogate.x)
+        nodes = [
+            surrogate.over_u(moved),
+            surrogate.root.soundness,
+            concat([(node, free.size) for free, node in moved.items()]),
+            *substitute([node for node, _ in joint.promised.values()], moved),
+        ]
+        # In one call, so that they go on sharing one factorisation.
+        logp, soundness, self.effects_node, *nodes = substitute(nodes, self._frozen)
+        promised = zip(nodes, (size for _, size in joint.promised.values()), strict=True)
         super().__init__(
             joint.variables,
             logp,
             dict(zip(joint.promised, promised, strict=True)),
             np.where(self.inner, 0.0, start),
-            substitute([surrogate.root.soundness], self._frozen)[0],
+            soundness,
         )
-
-    @cached_property
-    def effects_node(self) -> Node:
-        """In the model's own coordinates, end to end."""
-        x = concat([(node, free.size) for free, node in self._moved.items()])
-        return substitute([x], self._frozen)[0]
 
     @cached_property
     def _effects(self) -> Program:
