@@ -7,7 +7,7 @@ import numpy as np
 from pplkit.density.variable import Variable
 from pplkit.errors import DataError
 from pplkit.graph.evaluators.program import Program
-from pplkit.graph.node import Node
+from pplkit.graph.node import Node, const
 from pplkit.graph.ops import elementwise as fn
 from pplkit.graph.ops.linear import total
 from pplkit.numerics.arrays import Array, affordable, split
@@ -34,13 +34,16 @@ def feasible_start(
     sizes = [v.free.size for v in variables]
     whole = np.repeat([v.discrete for v in variables], sizes)
     counts = [total(fn.isnan(n) + fn.isinf(n), size) for n, size in terms.values()]
-    program = Program([v.free for v in variables], [(count, 1) for count in counts])
+    logp = sum((total(n, size) for n, size in terms.values()), const(0))
+    program = Program([v.free for v in variables], [(node, 1) for node in (*counts, logp)])
 
-    def faults(points: Array) -> Array:
-        return np.hstack(program(*split(points, sizes)))
+    def judged(points: Array) -> tuple[Array, Array]:
+        """The impossible elements of each term, and the log density."""
+        found = np.hstack(program(*split(points, sizes)))
+        return found[:, :-1], np.nan_to_num(found[:, -1], nan=-np.inf)
 
     best = guess
-    found = faults(best[None])[0]
+    found = judged(best[None])[0][0]
     rng = np.random.default_rng(0)
     trials = affordable(_ROUND_WORK, program.work, *_TRIALS)
     for _ in range(_ROUNDS):
@@ -54,8 +57,10 @@ def feasible_start(
         )
         points = best + steps * _SHORTEST * (reach / _SHORTEST) ** rng.random((trials, 1)) ** 2
         points = np.where(whole, np.round(points), points)
-        results = faults(points)
-        winner = np.lexsort((np.abs(points - best).sum(1), results.sum(1)))[0]
+        (results, heights), distance = judged(points), np.abs(points - best).sum(1)
+        # The nearest possible point may be so improbable that its gradient overflows.
+        heights[distance > np.median(distance)] = -np.inf
+        winner = np.lexsort((distance, -heights, results.sum(1)))[0]
         if results[winner].sum() < found.sum():
             best, found = points[winner], results[winner]
     failing = [name for name, count in zip(terms, found, strict=True) if count]

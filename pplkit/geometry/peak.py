@@ -37,6 +37,8 @@ _ITERATIONS = 200
 # Eigenvalues of the Hessian, scaled to a unit diagonal: one that is rounding error, and one that is
 # surely negative. Cholesky's axes serve if the inverse factor's norm shows neither is near.
 _SINGULAR, _NEGATIVE, _WELL_CONDITIONED = 1e-13, -1e-8, 1e5
+# An eigenvalue below this has few digits left.
+_FEW_DIGITS = 1e-10
 # Squared distances to the top, in sds: where gains are lost in the rounding of the value, and where
 # the slope is rounding too. Before that, a step must shrink the distance to this share.
 _NEAR, _THERE, _PROGRESS = 1e-6, 1e-24, 0.9
@@ -160,6 +162,8 @@ def newton(target: Target, start: Array) -> Peak:
         if not (np.isfinite(values[0]) and np.isfinite(precision).all()):
             break
         roots, vectors = _principal_axes(precision)
+        if is_narrow := abs(roots[0]) < _FEW_DIGITS and target.graph is not None:
+            roots, vectors = _measured_again(target, point, roots, vectors)
         along, sizes = vectors.T @ slopes[0], np.maximum(np.abs(roots), _SINGULAR)
         step, decrement = vectors @ (along / sizes), float(along**2 @ (1 / sizes))
         if decrement < _NEAR and roots[0] < _NEGATIVE:
@@ -169,6 +173,8 @@ def newton(target: Target, start: Array) -> Peak:
                 axes = (vectors / np.sqrt(sizes)).T[:MAX_NEWTON]
                 if doubt := _probe(target, point, value, roots, axes):
                     return _failure(target, start, point, value, *doubt)
+                if is_narrow:
+                    return Peak(Normal(point, vectors / np.sqrt(sizes)), value, "mode")
                 return Peak(Normal.of_precision(point, precision), value, "mode")
             if np.isfinite(target.at(point + step)):
                 point, previous = point + step, decrement
@@ -192,6 +198,19 @@ def _principal_axes(precision: Array) -> tuple[Array, Array]:
             return np.ones(len(scaled)), inverse.T * scale[:, None]
     roots, vectors = np.linalg.eigh(scaled)
     return roots, vectors * scale[:, None]
+
+
+def _measured_again(
+    target: Target, point: Array, roots: Array, vectors: Array
+) -> tuple[Array, Array]:
+    """The Hessian along its own axes, where a narrow ridge does not cancel its digits away.
+
+    A predictor far from zero, such as a timestamp, makes one with the intercept.
+    """
+    axes = vectors / np.sqrt(np.maximum(np.abs(roots), _SINGULAR))
+    matrix = np.nan_to_num(target.curvature(point[None], axes.T) @ axes, posinf=0, neginf=0)
+    roots, turn = np.linalg.eigh((matrix + matrix.T) / 2)
+    return roots, axes @ turn
 
 
 def _best_along(target: Target, point: Array, value: float, step: Array) -> Array | None:

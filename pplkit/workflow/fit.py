@@ -140,8 +140,11 @@ def _routes(run: Run, outcomes: list[Fit | None]) -> Iterator[tuple[Route, bool]
 
 
 def _needs_smaller_steps(fit: Fit | None) -> bool:
-    checks = fit.checks if fit else None
-    return bool(checks and checks["other modes"].passed and checks["divergences"].value <= _WALLED)
+    if fit is None or not fit.checks["other modes"].passed:
+        return False
+    divergences = fit.checks["divergences"]
+    stuck = any(check.name == "R-hat" and not check.passed for check in fit.checks)
+    return divergences.value <= _WALLED and (stuck or not divergences.passed)
 
 
 def _shortfall(fit: Fit) -> float:

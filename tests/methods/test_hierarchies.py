@@ -134,3 +134,18 @@ def test_data_that_are_fitted_exactly_are_the_fault_and_not_the_priors():
         pm.Normal("y", pm.Normal("mu"), pm.HalfNormal("s"), observed=np.ones(10))
         with pytest.raises(pk.DataError, match=r"data of y exactly.* s goes to its bound"):
             pk.fit(**QUIET)
+
+
+def test_an_hour_of_raw_timestamps_gives_the_slope_of_centred_ones():
+    rng = np.random.default_rng(0)
+    since = rng.uniform(-1800, 1800, 40)
+    wait = np.minimum(np.exp(6 + 3e-4 * since) * rng.weibull(1.5, 40), 600)
+
+    def declare(time):
+        scale = pt.exp(pm.Normal("a", 0, 1e8) + pm.Normal("b", 0, 0.01) * time)
+        law = pm.Weibull.dist(pm.LogNormal("k", 0, 0.5), scale)
+        pm.Censored("wait", law, lower=None, upper=600, observed=wait)
+
+    raw, centred = (pk.exact(built(declare, t)[0], **QUIET) for t in (1.7e9 + since, since))
+    assert raw.trusted
+    assert error(raw, {name: (centred[name].mean(), centred[name].std()) for name in "bk"}) < 0.01
