@@ -18,6 +18,7 @@ from pplkit.geometry.peak import (
     find_peak,
     first_peak,
     typical,
+    widths,
 )
 from pplkit.geometry.slabs import slabs
 from pplkit.geometry.starts import point_cost, search_starts
@@ -45,6 +46,8 @@ _CHEAP_HESSIAN, _PATIENCE_IF_CHEAP, _PATIENCE = 1e5, 8, 3
 _SAME, _VALLEY, _BETWEEN = 0.01, 0.1, 33
 # Where fewer digits than these survive, rounding makes kinks of its own.
 _HALF_THE_DIGITS = 1e-8
+# An sd, along a log or logit, that shows the density to be level there.
+_LEVEL_FLOOR = 5
 # Masses that agree to this many decimals are equal, so that a symmetry gives the same order.
 DECIMALS = 6
 
@@ -106,12 +109,19 @@ def _nested_modes(target: Recentred, density: Density) -> Modes:
     standard = Peak(Normal(section.start, np.ones(section.dim)), 0.0, "mode")
     only = target.is_concave_in_effects
     inner = Modes([standard], 1, True, False) if only else modes_of(section, density)
-    scales = outer.peaks or [typical(target.outline)]
+    # The level floor of a funnel among the scales, as in a Cholesky factor, is no mode.
+    logs = target.outline.transformed
+    scales = [peak for peak in outer.peaks if (peak.normal.sd[logs] < _LEVEL_FLOOR).all()]
+    funnel = outer.funnel or inner.funnel or len(scales) < len(outer.peaks)
+    if not scales:
+        start = target.outline.start
+        normal = Normal(start, np.minimum(widths(target.outline, start), _LEVEL_FLOOR))
+        scales = [Peak(normal, target.outline.at(start), "boundary")]
     effects = inner.peaks or [standard]
     pairs = [(a, effects[0]) for a in scales] + [(scales[0], b) for b in effects[1:]]
     peaks = [_joined(target, a, b, b.logp - effects[0].logp) for a, b in pairs]
     peaks.sort(key=lambda peak: -round(peak.log_mass, DECIMALS))
-    complete, funnel = outer.complete and inner.complete, outer.funnel or inner.funnel
+    complete = outer.complete and inner.complete
     return Modes(peaks, outer.starts + inner.starts - 1, complete, funnel)
 
 

@@ -153,6 +153,17 @@ def find_peak(target: Target, start: Array, dense: bool = False) -> Peak:
 @np.errstate(all="ignore")
 def newton(target: Target, start: Array) -> Peak:
     """Damped Newton steps, on the Hessian scaled to a unit diagonal so that units do not matter."""
+    peak = _newton(target, start, careful=False)
+    if peak.ending not in ("singular", "saddle", "kink") or target.graph is None:
+        return peak
+    precision = target.precision(peak.point)
+    if np.isfinite(precision).all() and abs(_principal_axes(precision)[0][0]) < _FEW_DIGITS:
+        again = _newton(target, peak.point, careful=True)
+        return again if again.is_mode else peak
+    return peak
+
+
+def _newton(target: Target, start: Array, careful: bool) -> Peak:
     point, at_saddle = start, False
     previous, step = np.inf, np.zeros(target.dim)
     for _ in range(_ITERATIONS):
@@ -162,7 +173,7 @@ def newton(target: Target, start: Array) -> Peak:
         if not (np.isfinite(values[0]) and np.isfinite(precision).all()):
             break
         roots, vectors = _principal_axes(precision)
-        if is_narrow := abs(roots[0]) < _FEW_DIGITS and target.graph is not None:
+        if careful:
             roots, vectors = _measured_again(target, point, roots, vectors)
         along, sizes = vectors.T @ slopes[0], np.maximum(np.abs(roots), _SINGULAR)
         step, decrement = vectors @ (along / sizes), float(along**2 @ (1 / sizes))
@@ -173,7 +184,7 @@ def newton(target: Target, start: Array) -> Peak:
                 axes = (vectors / np.sqrt(sizes)).T[:MAX_NEWTON]
                 if doubt := _probe(target, point, value, roots, axes):
                     return _failure(target, start, point, value, *doubt)
-                if is_narrow:
+                if careful:
                     return Peak(Normal(point, vectors / np.sqrt(sizes)), value, "mode")
                 return Peak(Normal.of_precision(point, precision), value, "mode")
             if np.isfinite(target.at(point + step)):
@@ -258,10 +269,10 @@ def _failure(
             ending, direction = "wall", axes[blocked].sum(0)
         elif np.abs(point - start).max() > INFINITELY_FAR:
             ending, direction = "runaway", point - start
-    return Peak(Normal(point, _widths(target, point)), value, ending, direction)
+    return Peak(Normal(point, widths(target, point)), value, ending, direction)
 
 
-def _widths(target: Target, point: Array) -> Array:
+def widths(target: Target, point: Array) -> Array:
     """How far along each axis the log density stays within 1/2 of its value, on the longer side."""
     if target.dim > MAX_NEWTON:
         return np.ones(target.dim)

@@ -11,6 +11,7 @@ from pplkit.checks.weights import rounding_checks
 from pplkit.geometry.bulk import dispersed_starts
 from pplkit.geometry.poles import without_poles
 from pplkit.geometry.tails import count_moments
+from pplkit.methods.cross_check import cross_checks
 from pplkit.methods.drawing import until_passed
 from pplkit.methods.run import MAX_STORED, Run
 from pplkit.numerics.arrays import Array, evenly
@@ -65,10 +66,12 @@ def sampled_fit(
         run.clock.lap("check")
         return [divergence_check(stats["diverging"], if_divergent), *mixing]
 
-    most = run.draws or min(most, MAX_STORED // (COPIES * chains * density.target.dim))
+    most = run.draws or min(most, _MOST_DRAWS, MAX_STORED // (COPIES * chains * density.target.dim))
     values, checks = until_passed(draw, judge, run.draws or run.least_draws, most)
     found = Draws.of(density, values, chains=chains)
     posterior = run.posterior(counts, lambda _: found, sample_stats=stats, is_chain=True)
     checks = [chain_modes_check(density, values, chains), *checks]
     checks += rounding_checks(space.target, space.coordinates([evenly(x, _SOME) for x in values]))
+    if space.target is density.target:
+        checks += cross_checks(density, values, run.columns(counts))
     return run.finish(method, posterior, checks)

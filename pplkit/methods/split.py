@@ -44,8 +44,8 @@ _DIVERGENT = 1000
 # The jumps' degrees of freedom.
 _DOF = 8
 # Draws are kept so far apart that this share of them is effective. If that takes more iterations
-# than `_HOPELESS` for each, or more than `_MOST_DRAWS` in a chain, NUTS is the better sampler.
-_EFFECTIVE, _HOPELESS, _MOST_DRAWS = 0.5, 8, 6000
+# than `_HOPELESS` for each, or `_MOST_ITERATIONS` in a chain, NUTS is the better sampler.
+_EFFECTIVE, _HOPELESS, _MOST_ITERATIONS = 0.5, 8, 24_000
 
 
 def _recentred(density: Density) -> Recentred:
@@ -72,7 +72,8 @@ def run_split(run: Run) -> Fit:
     run.clock.lap("compile")
     chains.tune()
     whole = Reduced(run.density, whole=True)
-    return sampled_fit(run, "split", whole, chains.sample, _CHAINS, "use pk.nuts", _MOST_DRAWS)
+    most = _MOST_ITERATIONS // chains.spacing
+    return sampled_fit(run, "split", whole, chains.sample, _CHAINS, "use pk.nuts", most)
 
 
 class _Chains:

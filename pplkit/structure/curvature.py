@@ -28,9 +28,8 @@ def curvature(a: Affine, b: Affine, weight: Node, dim: int) -> tuple[Array, Node
         if a.weight.constant and fixed.constant:
             keys, gram = _constant_gram(a, fixed.data, dim)
             return keys, const(-2 * gram) * scale
-        used = np.unique(a.columns)
-        if used.size >= _FEW_COLUMNS and a.row.size > _FILLED * a.size * used.size:
-            return _dense_gram(a, -2.0 * weight, used, dim)
+        if _is_dense(a):
+            return _dense_gram(a, -2.0 * weight, dim)
     i, j = pairs_in_rows(a, b)
     constant_columns = a.column.constant and b.column.constant
     if a is b and constant_columns:  # each pair comes twice
@@ -60,7 +59,20 @@ def _constant_gram(a: Affine, weights: Array, dim: int) -> tuple[Array, Array]:
     return gram.row.astype(np.intp) * dim + gram.col, gram.data
 
 
-def _dense_gram(a: Affine, weight: Node, used: Array, dim: int) -> tuple[Array, Node]:
+def curvature_work(a: Affine, b: Affine) -> float:
+    """The least that `curvature` costs with varying weights, known without building it."""
+    if a is b and a.column.constant and _is_dense(a):
+        return a.row.size
+    return float(np.bincount(a.row, minlength=a.size) @ np.bincount(b.row, minlength=b.size))
+
+
+def _is_dense(a: Affine) -> bool:
+    used = np.unique(a.columns).size
+    return used >= _FEW_COLUMNS and a.row.size > _FILLED * a.size * used
+
+
+def _dense_gram(a: Affine, weight: Node, dim: int) -> tuple[Array, Node]:
+    used = np.unique(a.columns)
     n, k = a.size, used.size
     design = scatter(a.weight, a.row * k + np.searchsorted(used, a.columns), n * k, a.row.size)
     weighted = design * gather(weight, np.repeat(np.arange(n), k))

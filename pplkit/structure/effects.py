@@ -16,6 +16,8 @@ _FEW = 4
 
 def gaussian_effects(density: Density) -> list[Variable]:
     """Variables whose joint prior is normal given the rest, if the rest scales some of them."""
+    if all(v.free.size == 1 for v in density.variables):
+        return []
     totals = density.unconstrained([term.total for term in density.terms], density.variables)
     terms = {term.rv: node for term, node in zip(density.terms, totals, strict=True)}
     priors = {v: terms[v.rv] + _log_jacobian(density, v) for v in density.variables}

@@ -21,13 +21,15 @@ from pplkit.density.target import GraphTarget
 from pplkit.density.variable import Variable
 from pplkit.graph.concavity import is_concave
 from pplkit.graph.evaluators.program import Program
-from pplkit.graph.node import Node, work_of
 from pplkit.graph.ops.moves import concat
 from pplkit.graph.rewrite import substitute
 from pplkit.numerics.arrays import Array
 from pplkit.structure.links import LinkError
 from pplkit.structure.sites import fitted_sites
 from pplkit.structure.surrogate import Surrogate
+
+# A scale whose log has climbed this far is in a funnel among the variables outside the block.
+_DOWN_A_FUNNEL = 30
 
 
 class Recentred(GraphTarget):
@@ -107,12 +109,15 @@ class _Section(Holding):
 
 
 def recentred(joint: GraphTarget, effects: Sequence[Variable], most: float) -> Recentred | None:
-    """None if the effects' precision is singular, or takes more work than `most` to factorise."""
+    """None if a funnel is left, or the precision is singular or takes more work than `most`."""
     try:
-        surrogate = Surrogate(joint, effects)
+        surrogate = Surrogate(joint, effects, most)
     except LinkError:
         return None
-    if work_of([surrogate.root.log_determinant]) > most:
+    sites, point = fitted_sites(surrogate)
+    if (
+        np.abs(point - joint.start)[joint.transformed & ~joint.mask(effects)] > _DOWN_A_FUNNEL
+    ).any():
         return None
-    target = Recentred(surrogate, *fitted_sites(surrogate))
+    target = Recentred(surrogate, sites, point)
     return target if np.isfinite(target.at(target.start)) else None

@@ -36,7 +36,7 @@ class Reduced:
     """`target` is over the coordinates marked `kept`.
 
     It is their marginal posterior if `is_marginal`. If not, the discrete variables could not be
-    summed out and are held at the start.
+    summed out and are held at the start. With `whole`, a continuous model is left as written.
     """
 
     def __init__(self, density: Density, whole: bool = False) -> None:
@@ -68,9 +68,9 @@ class Reduced:
         """Whether effects with a learnt prior were integrated out or recentred."""
         if not self.collapsed:
             return isinstance(self.target, Recentred)
-        priors = (self.collapsed.structure.prior(v) for v in self.collapsed.owner if v.size > 1)
-        learnt = bool(self.effects) or any(len(prior.sources) > 1 for prior in priors)
-        return learnt and self.target.dim > 0
+        prior = self.collapsed.structure.prior
+        learnt = sum(v.size for v in self.collapsed.owner if len(prior(v).sources) > 1)
+        return bool(self.effects or learnt > 1) and self.target.dim > 0
 
     def _without_labels(self) -> GraphTarget:
         density = self.density

@@ -13,12 +13,12 @@ import numpy as np
 from pplkit.density.target import GraphTarget
 from pplkit.density.variable import Variable
 from pplkit.graph.derivatives import gradient
-from pplkit.graph.node import Node, const, symbol
+from pplkit.graph.node import Node, const, symbol, work_of
 from pplkit.graph.ops import elementwise as fn
 from pplkit.graph.ops.linear import scatter
 from pplkit.graph.ops.moves import concat, parts_of
 from pplkit.graph.rewrite import substitute
-from pplkit.structure.curvature import curvature
+from pplkit.structure.curvature import curvature, curvature_work
 from pplkit.structure.elimination import UNSOUND, Factorisation, Precision, Updated
 from pplkit.structure.links import LinkError, affine_link
 from pplkit.structure.pieces import Piece
@@ -37,11 +37,12 @@ class Surrogate:
     """Its nodes read the joint target's inputs, and `sites`.
 
     Those are, for each of `groups` in turn, every predictor's centre, every h, and W's lower
-    triangle. To h is added the slope at the centres, which follows the other variables.
+    triangle. To h is added the slope at the centres, which follows the other variables. It
+    raises `LinkError` if factorising its precision would take more work than `most`.
     """
 
-    def __init__(self, joint: GraphTarget, effects: Sequence[Variable]) -> None:
-        self.joint, self.effects = joint, list(effects)
+    def __init__(self, joint: GraphTarget, effects: Sequence[Variable], most: float) -> None:
+        self.joint, self.effects, self._most = joint, list(effects), most
         self.inputs = [v.free for v in effects]
         self.dim = sum(x.size for x in self.inputs)
         self.x = concat([(x, x.size) for x in self.inputs])
@@ -62,12 +63,8 @@ class Surrogate:
         self.sites += [self._centres[p.symbol] for p in group]
         for p in group:
             self.sites.append(h := symbol("h", size))
-            yield Piece(
-                size,
-                h + substitute([moving_slope(p, self.joint)], self._centres)[0],
-                "linear",
-                p.node,
-            )
+            (slope,) = substitute([moving_slope(p, self.joint)], self._centres)
+            yield Piece(size, h + slope, "linear", p.node)
         for i, a in enumerate(group):
             for b in group[: i + 1]:
                 self.sites.append(w := symbol("w", size))
@@ -84,11 +81,17 @@ class Surrogate:
                 wide.append(row * (-2.0 * piece.weight) ** 0.5)
             else:
                 sides = link(piece.arg, piece.size), link(piece.other, piece.size)
+                self._require_affordable(curvature_work(*sides))
                 parts.append(curvature(*sides, piece.weight, self.dim))
         root: Factorisation | Updated = Factorisation(Precision.of(self.dim, parts))
         for row in wide:
             root = Updated(root, row, self.dim)
+        self._require_affordable(work_of([root.log_determinant]))
         return root
+
+    def _require_affordable(self, work: float) -> None:
+        if work > self._most:
+            raise LinkError("a precision too dear to factorise")
 
     @cached_property
     def _mean(self) -> Node:

@@ -103,7 +103,7 @@ def run_fit(run: Run, budget: float | None = DEFAULT_BUDGET) -> Fit:
                     source = found.source.thinned(run.draws or 0) if thin else found.source
                     return replace(found, source=source, attempts=tuple(attempts))
                 outcomes.append(found)
-                started = perf_counter()
+                name, started = "the choice of a route", perf_counter()
     except TimeBudgetError as error:
         attempts.append(Attempt(name, str(error), perf_counter() - started))
     best = min(filter(None, outcomes), key=_shortfall, default=None)

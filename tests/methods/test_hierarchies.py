@@ -149,3 +149,21 @@ def test_an_hour_of_raw_timestamps_gives_the_slope_of_centred_ones():
     raw, centred = (pk.exact(built(declare, t)[0], **QUIET) for t in (1.7e9 + since, since))
     assert raw.trusted
     assert error(raw, {name: (centred[name].mean(), centred[name].std()) for name in "bk"}) < 0.01
+
+
+def test_the_funnel_in_a_cholesky_factor_is_no_mode():
+    rng, group = np.random.default_rng(0), np.repeat(np.arange(8), 6)
+    effects, x = rng.normal(0.5, 0.5, 8), rng.normal(size=48)
+    y = rng.poisson(np.exp(effects[group]))
+
+    def declare(centred):
+        chol, _, _ = pm.LKJCholeskyCov("c", n=2, eta=2, sd_dist=pm.HalfNormal.dist(1))
+        if centred:
+            u = pm.MvNormal("u", np.zeros(2), chol=chol, shape=(8, 2))
+        else:
+            u = pm.Deterministic("u", pm.Normal("z", shape=(8, 2)) @ chol.T)
+        pm.Poisson("y", pt.exp(u[group, 0] + u[group, 1] * x), observed=y)
+
+    one, other = (pk.fit(built(declare, centred)[0], **QUIET) for centred in (True, False))
+    truth = {name: (one[name].mean(), one[name].std()) for name in "cu"}
+    assert error(other, truth) < 0.1 * np.sqrt(2)
