@@ -3,6 +3,7 @@
 The choice rests on counts of work and never on the clock, so a seeded run repeats exactly.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import copy_context
 from functools import cached_property
@@ -96,8 +97,13 @@ class Program:
         return split(out, sizes)
 
     def pointwise(self, calls: float) -> Callable[[Array], Array]:
-        """A function of one point, with inputs and outputs joined, for about that many calls."""
-        if calls * self._saving(1, shared=False) > self._unpaid:
+        """A function of one point, with inputs and outputs joined, for about that many calls.
+
+        It is for iterations that converge, so the result may differ by rounding as to whether
+        this process has loaded the kernel already.
+        """
+        is_loaded = f"{__package__}.kernel" in sys.modules
+        if calls * self._saving(1, shared=False) > self._unpaid - _LOAD * is_loaded:
             return Worker(self.machine)
         sizes = [x.size for x in self.inputs]
         return lambda x: np.hstack(self(*split(x[None], sizes)))[0]
