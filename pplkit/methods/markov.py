@@ -44,8 +44,12 @@ def sampled_fit(
     chains: int,
     if_divergent: str,
     most: int = _MOST_DRAWS,
+    worked_in: Reduced | None = None,
 ) -> Fit:
-    """Draw from chains in the coordinates of `space`, adding to them until the checks pass."""
+    """Draw from chains in the coordinates of `space`, adding to them until the checks pass.
+
+    `worked_in` has the density that they evaluate, if they convert their own draws to `space`.
+    """
     density, counts = run.density, count_moments(run.density)
     parts = [np.empty((chains, 0, v.size)) for v in density.variables]
     stats: Stats = {}
@@ -71,7 +75,8 @@ def sampled_fit(
     found = Draws.of(density, values, chains=chains)
     posterior = run.posterior(counts, lambda _: found, sample_stats=stats, is_chain=True)
     checks = [chain_modes_check(density, values, chains), *checks]
-    checks += rounding_checks(space.target, space.coordinates([evenly(x, _SOME) for x in values]))
+    own = worked_in or space
+    checks += rounding_checks(own.target, own.coordinates([evenly(x, _SOME) for x in values]))
     if space.target is density.target:
         checks += cross_checks(density, values, run.columns(counts))
     return run.finish(method, posterior, checks)

@@ -37,7 +37,7 @@ _TUNING = 60, 120, 240, 200
 # The acceptance rates aimed at, and how fast the lengths of the moves adapt to them.
 _JUMP_RATE, _TURN_RATE, _ADAPTING = 0.3, 0.85, 0.2
 # A quarter turn gives a standard normal a fresh draw. It takes at most this many steps, each
-# shortened by up to this share so that no path is periodic.
+# varied in length over this share so that no path is periodic.
 _QUARTER, _MAX_STEPS, _JITTER = np.pi / 2, 24, 0.3
 # An error in energy that is a divergence, as in Stan.
 _DIVERGENT = 1000
@@ -73,7 +73,7 @@ def run_split(run: Run) -> Fit:
     chains.tune()
     whole = Reduced(run.density, whole=True)
     most = _MOST_ITERATIONS // chains.spacing
-    return sampled_fit(run, "split", whole, chains.sample, _CHAINS, "use pk.nuts", most)
+    return sampled_fit(run, "split", whole, chains.sample, _CHAINS, "use pk.nuts", most, space)
 
 
 class _Chains:

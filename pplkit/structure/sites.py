@@ -115,10 +115,8 @@ class _Search:
         moving = map(_finite, self._at_centres(*self.joint.split(points[:1]), *centres))
         sites: Sites = []
         for table in tables:
-            w, slopes = (
-                _positive_part(table[:, 2:]),
-                table[:, 1] - np.vstack(list(islice(moving, len(table)))),
-            )
+            w = _positive_part(table[:, 2:])
+            slopes = table[:, 1] - np.vstack(list(islice(moving, len(table))))
             h = slopes + np.einsum("ijn,jn->in", w, table[:, 0])
             sites += [*table[:, 0], *h, *w[np.tril_indices(len(w))]]
         return sites

@@ -14,6 +14,7 @@ from pplkit.density.model import density_of
 from pplkit.density.moments import with_every_moment
 from pplkit.methods.run import Run
 from pplkit.methods.split import run_split
+from pplkit.structure.recentre import Recentred
 
 
 def clusters(hits, centred, trials=3):
@@ -70,6 +71,12 @@ def test_the_split_sampler_is_calibrated():
         assert stats.kstest(column, "uniform").pvalue > 0.005
     inside = (np.abs(ranks[:, 2:] - 0.5) < 0.4).mean(axis=1)
     assert abs(inside.mean() - 0.8) < 3 * stats.sem(inside)
+
+
+def test_the_split_sampler_is_not_trusted_where_its_factorisation_loses_digits(monkeypatch):
+    monkeypatch.setattr(Recentred, "soundness", lambda self, points: np.full(len(points), 1e-13))
+    fit = run_split(Run.of(clusters(np.arange(40) % 4, centred=True), 1, draws=100))
+    assert fit.checks["rounding"].passed is None
 
 
 def test_nuts_does_not_meet_the_funnel_of_a_normal_hierarchy():
