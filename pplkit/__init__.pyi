@@ -22,6 +22,7 @@ from .methods.cavi import cavi
 from .methods.exact import exact
 from .methods.gibbs import gibbs
 from .methods.laplace import find_map, laplace
+from .methods.nested_laplace import nested_laplace
 from .methods.nuts import nuts
 from .results.fit import Evidence, Fit, Gaussian, NoTrustedFitError
 from .results.marginal import Marginal
@@ -77,6 +78,7 @@ __all__ = [
     "fit",
     "gibbs",
     "laplace",
+    "nested_laplace",
     "nuts",
     "predictive",
     "prior_predictive",

@@ -10,9 +10,9 @@ import numpy as np
 from arviz_stats.base import array_stats
 from scipy import stats
 
-from pplkit.checks.accuracy import MIN_ESS, Columns, noise_check
+from pplkit.checks.accuracy import MIN_ESS, Columns, Moments, noise_check
 from pplkit.checks.verdict import Check
-from pplkit.numerics.arrays import TINY, Array, blocks
+from pplkit.numerics.arrays import TINY, Array, blocks, weighted_moments
 
 # The limit that Vehtari and others advise.
 MAX_RHAT = 1.01
@@ -115,6 +115,16 @@ def _screen(values: Array, columns: Columns) -> tuple[Array, Array, Array, Array
             moving,
         )
     return out[0], out[1], out[2], out[3] > 0
+
+
+def chain_moments(values: Array) -> Moments:
+    """Of draws of shape (chains, draws, columns), with errors by batch means."""
+    chains, draws, size = values.shape
+    mean, sd = weighted_moments(values.reshape(-1, size), None)
+    batches = (values[:, : draws - draws % _BATCHES] - mean).reshape(chains * _BATCHES, -1, size)
+    both = batches.mean(axis=1), np.einsum("ijk,ijk->ik", batches, batches) / batches.shape[1]
+    mean_error, square_error = (x.std(axis=0) / np.sqrt(len(x) - 1) for x in both)
+    return Moments(mean, sd, mean_error, square_error / (2 * sd + TINY))
 
 
 def divergence_check(diverging: Array, remedy: str) -> Check:

@@ -1,18 +1,34 @@
 """What Laplace and the variational methods share: a normal's marginals, and measuring the error."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from pplkit.checks.accuracy import Errors, Moments, independent_noise, noise_check, not_measured
+from pplkit.checks.accuracy import (
+    Columns,
+    Errors,
+    Moments,
+    independent_noise,
+    noise_check,
+    not_measured,
+)
 from pplkit.checks.modes import modes_check
 from pplkit.checks.verdict import Check
 from pplkit.checks.weights import weight_checks
+from pplkit.clock import Stopwatch
+from pplkit.errors import NotApplicableError
 from pplkit.geometry.bulk import laplace_mixture
 from pplkit.geometry.modes import modes_of
 from pplkit.geometry.poles import without_poles
 from pplkit.geometry.tails import count_moments
+from pplkit.methods.bridge import bridge
+from pplkit.methods.nuts import run_nuts
 from pplkit.methods.run import Run
+from pplkit.methods.split import run_split
 from pplkit.methods.weighing import MAX_WEIGHED, draws_are_cheap, importance_sample
 from pplkit.numerics.arrays import Array, affordable, weighted_moments
 from pplkit.numerics.laws import Law, mapped_normal
@@ -20,7 +36,7 @@ from pplkit.numerics.normal import Normal, even_points
 from pplkit.numerics.proposal import Proposal, Weighted
 from pplkit.numerics.stratified import Stratified
 from pplkit.results.draws import Draws
-from pplkit.results.fit import Evidence
+from pplkit.results.fit import Evidence, Fit
 from pplkit.results.posterior import Posterior
 from pplkit.structure.recentre import Recentred
 from pplkit.structure.reduced import reduced_of
@@ -113,52 +129,107 @@ def draws_check(run: Run, draws: Draws, names: list[str], moment_counts: Array) 
 
 def error_checks(
     run: Run, posterior: Posterior, own: Normal, remedy: Callable[[Errors], str]
-) -> tuple[list[Check], Weighted | None]:
-    """An approximation's checks, by importance sampling from it and from every mode found.
+) -> tuple[list[Check], Evidence | None]:
+    """An approximation's checks, and the true evidence if they give it.
 
-    `own` is the approximation on all the free coordinates. The weighted sample is returned too,
-    if it can be relied on.
+    Its error is measured by importance sampling from it and from every mode found, or by chains
+    in a hierarchy that is beyond that. `own` is the approximation on all the free coordinates.
     """
     density, reduced = run.density, reduced_of(run.density)
     target = reduced.target
-
-    def unmeasured(why: str) -> Check:
-        return not_measured(f"{why} to measure the error", _ELSEWHERE)
-
-    if target.dim > MAX_WEIGHED:
-        return [unmeasured(f"{target.dim:,} coordinates are too many")], None
+    if target.dim > MAX_WEIGHED and not isinstance(target, Recentred):
+        return [_unmeasured(f"{target.dim:,} coordinates are too many")], None
     if not reduced.is_marginal:
-        return [unmeasured("the discrete variables are too entangled")], None
+        return [_unmeasured("the discrete variables are too entangled")], None
     modes, own = modes_of(target, density), own.marginal(reduced.kept)
-    normals, shares = laplace_mixture(target, modes)
+    fitted = reported_moments(posterior)
+    columns = run.columns(without_poles(density, count_moments(density), posterior.sample.free))
+
+    def audit(reference: Moments) -> list[Check]:
+        errors = Errors.of(fitted, reference, columns)
+        return errors.checks(remedy(errors))
+
+    has_chains = isinstance(target, Recentred)
+    weighs = reduced.suits_weights or not has_chains
+    found = _by_weights(run, own, columns, audit) if weighs else None
+    if has_chains and not (found and found.is_decisive):
+        found = _by_chains(run, audit) or found
+    accuracy, reliability, mass = found or ([_unmeasured("the chains mix too poorly")], [], None)
+    visitors = run.rng.standard_normal((_VISITORS if len(modes.peaks) > 1 else 1, target.dim))
+    inside = target.from_model(own.at(visitors))
+    elsewhere = modes_check(target, modes, inside, "use pk.fit, which weighs every mode")
+    checks = [elsewhere, *accuracy] if elsewhere.passed is False else [*accuracy, elsewhere]
+    return [*checks, *reliability], mass
+
+
+class _Measured(NamedTuple):
+    """Checks of an approximation, and of the reference that it was measured against."""
+
+    accuracy: list[Check]
+    reliability: list[Check]
+    evidence: Evidence | None
+
+    @property
+    def is_decisive(self) -> bool:
+        is_clear = all(check.passed or check.growth == 1 for check in self.accuracy)
+        return is_clear and all(check.passed for check in self.reliability)
+
+
+def _unmeasured(why: str) -> Check:
+    return not_measured(f"{why} to measure the error", _ELSEWHERE)
+
+
+def _by_weights(
+    run: Run, own: Normal, columns: Columns, audit: Callable[[Moments], list[Check]]
+) -> _Measured:
+    density, reduced = run.density, reduced_of(run.density)
+    target, width = reduced.target, columns.moment_counts.size
+    normals, shares = laplace_mixture(target, modes_of(target, density))
     is_new = not any((np.abs(n.mean - own.mean) < _AT_A_MODE * n.sd).all() for n in normals)
     if is_new and not isinstance(target, Recentred):  # in whose coordinates it is no normal
         normals, shares = [*normals, own], [*shares, 1.0]
-    fitted = reported_moments(posterior)
-    columns = run.columns(without_poles(density, count_moments(density), posterior.sample.free))
-    width = columns.moment_counts.size
 
     def judge(sample: Weighted) -> list[Check]:
         if not sample.ess or (sample.ess < _HOPELESS and (columns.moment_counts == 2).all()):
-            return [unmeasured("the posterior is too far from normal")]
+            return [_unmeasured("the posterior is too far from normal")]
         values = density.promised_values(reduced.complete(sample.points, Stratified(run.rng)))
-        errors = Errors.of(fitted, Moments.weighted(values, sample.weights), columns)
-        return errors.checks(remedy(errors))
+        return audit(Moments.weighted(values, sample.weights))
 
     least = _PLENTY * draws_are_cheap(target, width)
     sample, accuracy = importance_sample(
         target, Proposal(normals, shares), run.rng, judge, _FIRST_ESS, least, width
     )
     weights = weight_checks(sample, reduced, _ELSEWHERE, failure=None)
-    inside = target.from_model(own.at(run.rng.standard_normal((_VISITORS, target.dim))))
-    elsewhere = modes_check(target, modes, inside, "use pk.fit, which weighs every mode")
-    checks = [elsewhere, *accuracy] if elsewhere.passed is False else [*accuracy, elsewhere]
-    return [*checks, *weights], sample if all(check.passed for check in weights) else None
+    is_reliable = all(check.passed for check in weights)
+    evidence = Evidence(*sample.log_mass, "importance sampling") if is_reliable else None
+    return _Measured(accuracy, weights, evidence)
 
 
-def approximate_evidence(value: float, method: str, sample: Weighted | None) -> Evidence:
-    """An approximate log evidence, with its distance from the importance estimate as its error."""
-    if sample is None:
+def _by_chains(run: Run, audit: Callable[[Moments], list[Check]]) -> _Measured | None:
+    """None if no sampler's own checks pass."""
+    accuracy: list[Check] = []
+
+    def kept(reference: Moments) -> list[Check]:
+        accuracy[:] = audit(reference)
+        return accuracy
+
+    samplers: list[Callable[[Run], Fit]] = [run_split, run_nuts]
+    if reduced_of(run.density).is_dear:
+        samplers.insert(1, partial(run_nuts, as_written=True))
+    for sampler in samplers:
+        with suppress(NotApplicableError):
+            fit = sampler(replace(run, draws=None, clock=Stopwatch(), audit=kept))
+            if all(check.passed for check in fit.checks if check not in accuracy):
+                reliability = [fit.checks[name] for name in ("R-hat", "ESS", "divergences")]
+                evidence = None
+                with suppress(NotApplicableError):
+                    evidence = bridge(fit.source.sample, run.rng)
+                return _Measured(accuracy, reliability, evidence)
+    return None
+
+
+def approximate_evidence(value: float, method: str, reference: Evidence | None) -> Evidence:
+    """An approximate log evidence, with its distance from an accurate one as its error."""
+    if reference is None:
         return Evidence(value, np.inf, method)
-    weighed, error = sample.log_mass
-    return Evidence(value, float(np.hypot(value - weighed, error)), method)
+    return Evidence(value, float(np.hypot(value - reference.value, reference.error)), method)

@@ -133,12 +133,12 @@ def run_cavi(run: Run) -> Fit:
     free = density.free([values[:_SUMMARISED] for values in posterior.sample.free])
     free = free[np.isfinite(free).all(axis=1)]
     own = Normal(free.mean(axis=0), free.std(axis=0))
-    checks, sample = error_checks(run, posterior, own, lambda _: "use pk.gibbs or pk.fit")
+    checks, mass = error_checks(run, posterior, own, lambda _: "use pk.gibbs or pk.fit")
     message = f"after {len(elbo):,} passes the parameters change by {change:.1g} in a pass"
     checks.append(
         Check("convergence", change < _GOOD_ENOUGH, change, _GOOD_ENOUGH, message, "use pk.gibbs")
     )
-    evidence = approximate_evidence(elbo[-1], "the ELBO, a lower bound", sample)
+    evidence = approximate_evidence(elbo[-1], "the ELBO, a lower bound", mass)
     return run.finish("cavi", posterior, checks, evidence, elbo=np.array(elbo))
 
 

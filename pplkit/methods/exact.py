@@ -14,7 +14,7 @@ from pplkit.geometry.poles import MAX_DRAWS, divisors, without_poles
 from pplkit.geometry.tails import count_moments, moments_along
 from pplkit.methods.approximation import draws_check, sample_size
 from pplkit.methods.drawing import until_passed
-from pplkit.methods.lattice import MAX_DIM
+from pplkit.methods.lattice import MAX_DIM, require_affordable
 from pplkit.methods.run import Names, Run, Seed, named_method
 from pplkit.methods.solutions import ClosedForm, Quadrature, Solution
 from pplkit.results.draws import Draws
@@ -98,6 +98,8 @@ def plan(density: Density) -> Collapsed:
             f"{MAX_COMBINATIONS[dim > 0]:,} combinations of values that can be summed. Use "
             "pk.gibbs."
         )
+    if not collapsed.scale_family:
+        require_affordable(collapsed.rest, collapsed.work)
     return collapsed
 
 

@@ -15,6 +15,7 @@ from pplkit.methods.run import DEFAULT_DRAWS, Run
 from pplkit.methods.weighing import MAX_WEIGHED, draws_are_cheap, importance_sample
 from pplkit.numerics.arrays import Array
 from pplkit.numerics.proposal import Proposal, Weighted
+from pplkit.numerics.stratified import resampled
 from pplkit.results.draws import Draws
 from pplkit.results.fit import Evidence, Fit
 from pplkit.structure.reduced import reduced_of
@@ -52,7 +53,7 @@ def run_importance(run: Run) -> Fit:
             raise NotApplicableError("No draw from the approximation has positive density.")
         values, rows = (
             reduced.complete(sample.points, run.rng),
-            sample.resampled(MAX_DRAWS, run.rng),
+            resampled(sample.weights, MAX_DRAWS, run.rng),
         )
         counts = without_poles(density, counts, [v[rows] for v in values])
         columns = run.columns(counts)
@@ -67,7 +68,7 @@ def run_importance(run: Run) -> Fit:
     seed = run.seed()
 
     def rows(count: int) -> Array:
-        return sample.resampled(count, np.random.default_rng(seed))
+        return resampled(sample.weights, count, np.random.default_rng(seed))
 
     def draws(count: int) -> Draws:
         chosen = rows(count)

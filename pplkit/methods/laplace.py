@@ -200,9 +200,9 @@ def run_laplace(run: Run, scale: str = "unconstrained") -> Fit:
         if scale == "unconstrained" or target is density.target
         else "try scale='unconstrained', or use pk.fit"
     )
-    checks, sample = error_checks(run, posterior, peak.normal, lambda _: remedy)
+    checks, mass = error_checks(run, posterior, peak.normal, lambda _: remedy)
     evidence = approximate_evidence(
-        peak.log_mass + float(jacobian), "Laplace's approximation", sample
+        peak.log_mass + float(jacobian), "Laplace's approximation", mass
     )
     return run.finish("laplace", posterior, checks, evidence, gaussian)
 

@@ -5,6 +5,7 @@ cautious estimate of the error. See Trefethen and Weideman (2014), The exponenti
 trapezoidal rule.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +14,7 @@ from scipy import special
 from pplkit.checks.accuracy import CONSTANT
 from pplkit.clock import check_time
 from pplkit.density.target import GraphTarget
+from pplkit.density.variable import Variable
 from pplkit.errors import TooLargeError
 from pplkit.geometry.patches import Patches
 from pplkit.graph.evaluators.program import Program
@@ -51,6 +53,21 @@ _METROPOLIS = 3, 50
 _STEPS = np.array([1, 0.9423, 0.8917])
 # The error is estimated on at most this many elements of each quantity.
 _FOLLOWED = 3
+
+
+def require_affordable(variables: Sequence[Variable], work: float) -> None:
+    """Refuse at once if not even the coarsest grid can be had, at that work for each point."""
+    dim = sum(v.free.size for v in variables if not v.discrete)
+    most = affordable(_MAX_WORK, work, _ALWAYS, _MAX_POINTS[dim])
+    if (2 * _FIRST_REACH + 1) ** dim > most:
+        raise _too_dear(variables, most)
+
+
+def _too_dear(variables: Sequence[Variable], most: int) -> TooLargeError:
+    return TooLargeError(
+        f"Quadrature over {', '.join(v.name for v in variables)} is past its limit of {most:,} "
+        "points for this model. Use pk.fit."
+    )
 
 
 class Lattice:
@@ -214,11 +231,7 @@ class Lattice:
         low, high = np.full(d, -_FIRST_REACH), np.full(d, _FIRST_REACH)
         step, before = _STEPS[:d] / (1 if coarse else 2), np.full(d, np.inf)
         if not self._affordable(low, high, step):
-            names = ", ".join(v.name for v in self.target.variables)
-            raise TooLargeError(
-                f"Quadrature over {names} is past its limit of {self.most:,} points for this "
-                "model. Use pk.fit."
-            )
+            raise _too_dear(self.target.variables, self.most)
         self.error = self.patches.missed
         for _ in range(_ROUNDS):
             self._evaluate(low, high, step)

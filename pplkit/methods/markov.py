@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pplkit.checks.mcmc import divergence_check, mcmc_checks
+from pplkit.checks.mcmc import chain_moments, divergence_check, mcmc_checks
 from pplkit.checks.modes import chain_modes_check
 from pplkit.checks.verdict import Check
 from pplkit.checks.weights import rounding_checks
@@ -67,8 +67,9 @@ def sampled_fit(
         counts = without_poles(density, counts, values)
         promised = density.promised_values(values).reshape(chains, -1, counts.size)
         mixing = mcmc_checks(promised, run.columns(counts), "take more draws, or reparameterise")
+        audited = run.audit(chain_moments(promised)) if run.audit else []
         run.clock.lap("check")
-        return [divergence_check(stats["diverging"], if_divergent), *mixing]
+        return [divergence_check(stats["diverging"], if_divergent), *mixing, *audited]
 
     most = run.draws or min(most, _MOST_DRAWS, MAX_STORED // (COPIES * chains * density.target.dim))
     values, checks = until_passed(draw, judge, run.draws or run.least_draws, most)

@@ -5,9 +5,20 @@ from dataclasses import dataclass
 from functools import partial
 
 from pplkit.density.model import Density
-from pplkit.methods import advi, cavi, exact, gibbs, importance, laplace, nuts, split
+from pplkit.methods import (
+    advi,
+    cavi,
+    exact,
+    gibbs,
+    importance,
+    laplace,
+    nested_laplace,
+    nuts,
+    split,
+)
 from pplkit.methods.run import Run, with_fallback
 from pplkit.results.fit import Fit
+from pplkit.structure.effects import gaussian_effects
 
 
 @dataclass(frozen=True)
@@ -24,7 +35,9 @@ class Method:
     chains
         It runs Markov chains, which may need more draws than are to be kept.
     by_name
-        Users can ask for it, and `compare` runs it by default.
+        Users can ask for it.
+    is_telling
+        Whether `compare` runs it by default on a model, if users can ask for it.
     in_support
         Its draws keep within the model's support.
     title
@@ -36,6 +49,7 @@ class Method:
     approximate: bool = False
     chains: bool = False
     by_name: bool = True
+    is_telling: Callable[[Density], bool] = lambda density: True
     in_support: bool = True
     title: str | None = None
 
@@ -49,6 +63,12 @@ METHODS = {
     "laplace": Method(laplace.run_laplace, laplace.describe, approximate=True),
     "laplace_natural": Method(
         partial(laplace.run_laplace, scale="natural"), approximate=True, in_support=False
+    ),
+    "nested_laplace": Method(
+        nested_laplace.run_nested_laplace,
+        nested_laplace.describe,
+        approximate=True,
+        is_telling=lambda density: bool(gaussian_effects(density)),
     ),
     "advi": Method(advi.run_advi, advi.describe, approximate=True),
     "advi_fullrank": Method(partial(advi.run_advi, family="fullrank"), approximate=True),

@@ -10,7 +10,7 @@ import numpy as np
 import pymc as pm
 
 from pplkit.cache import cached
-from pplkit.checks.accuracy import LABEL_SD, Columns
+from pplkit.checks.accuracy import LABEL_SD, Columns, Moments
 from pplkit.checks.model import density_check, existence_check
 from pplkit.checks.verdict import Check, Checks
 from pplkit.clock import Stopwatch, progress
@@ -78,6 +78,9 @@ class Run:
         Whether `var_names` were given, and so are all that is promised.
     precision : float
         Importance sampling aims at that many times less Monte Carlo error than the promise needs.
+    audit : callable or None
+        Checks of another fit, given the moments of this run's chains, which go on until they pass
+        or surely fail.
     """
 
     model: pm.Model
@@ -90,6 +93,7 @@ class Run:
     chosen: bool
     least_draws: int = 1000
     precision: float = 1.0
+    audit: Callable[[Moments], list[Check]] | None = None
 
     @classmethod
     def of(

@@ -27,7 +27,7 @@ from pplkit.numerics.arrays import Array
 from pplkit.numerics.skewed import Skewed
 from pplkit.results.fit import Fit
 from pplkit.structure.recentre import Recentred
-from pplkit.structure.reduced import Reduced, reduced_of
+from pplkit.structure.reduced import reduced_of
 
 # Jumps without a gradient suit no more coordinates than this.
 MAX_SCALES = 12
@@ -71,9 +71,8 @@ def run_split(run: Run) -> Fit:
     chains = _Chains(target, starts, Skewed.like(normal), run.rng)
     run.clock.lap("compile")
     chains.tune()
-    whole = Reduced(run.density, whole=True)
-    most = _MOST_ITERATIONS // chains.spacing
-    return sampled_fit(run, "split", whole, chains.sample, _CHAINS, "use pk.nuts", most, space)
+    plain, most = space.without_recentring(), _MOST_ITERATIONS // chains.spacing
+    return sampled_fit(run, "split", plain, chains.sample, _CHAINS, "use pk.nuts", most, space)
 
 
 class _Chains:
@@ -157,7 +156,7 @@ class _Chains:
         self.spacing = max(1, round(spacing))
 
     def sample(self, count: int) -> tuple[Array, Stats]:
-        """In the model's own coordinates."""
+        """In the variables' own coordinates."""
         inner, chains = self.target.inner, len(self.scales)
         points, logp = np.empty((chains, count, inner.size)), np.empty((chains, count))
         diverging = np.zeros((chains, count), bool)

@@ -97,11 +97,6 @@ class Weighted:
         )
         return Weighted(self.proposal, points, ratios)
 
-    def resampled(self, count: int, rng: np.random.Generator) -> Array:
-        """Rows by systematic resampling, which repeats none more than it must, in random order."""
-        marks, below = (np.arange(count) + rng.random()) / count, np.cumsum(self.weights)
-        return rng.permutation(np.searchsorted(below / below[-1], marks))
-
     def adapted(self) -> Proposal:
         """One EM step, on weights flattened until enough draws count."""
         proposal, flat, power = self.proposal, self, 1.0

@@ -33,6 +33,11 @@ class Skewed:
         root = normal.full_root / normal.sd[:, None]
         return cls(normal.mean, normal.sd, zeros, Normal(zeros, root))
 
+    @property
+    def log_volume(self) -> float:
+        """The constant in the log Jacobian."""
+        return float(np.log(self.width).sum()) + self.normal.log_volume
+
     def at(self, z: Array) -> tuple[Array, Array]:
         """The points, and the log Jacobian there but for a constant."""
         angle = np.arcsinh(self.normal.at(z))

@@ -30,3 +30,9 @@ class Stratified:
         if shape[1] > _MOST_GAMMAS:
             return self.rng.standard_gamma(a, shape)
         return special.gammaincinv(a, self.random(shape))
+
+
+def resampled(weights: Array, count: int, rng: np.random.Generator) -> Array:
+    """Rows by systematic resampling, which repeats none more than it must, in random order."""
+    marks, below = (np.arange(count) + rng.random()) / count, np.cumsum(weights)
+    return rng.permutation(np.searchsorted(below / below[-1], marks))

@@ -18,6 +18,7 @@ _STYLES = {
     "exact": ("#000000", "-"),
     "laplace": ("#0072B2", "-"),
     "laplace_natural": ("#56B4E9", "--"),
+    "nested_laplace": ("#999933", "-."),
     "advi": ("#D55E00", "-"),
     "advi_fullrank": ("#E69F00", "--"),
     "cavi": ("#CC79A7", "-."),

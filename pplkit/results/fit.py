@@ -78,6 +78,7 @@ class Gaussian:
     _normal: Normal = field(repr=False)
     mass_outside: float = 0.0
     _response: Callable[[], Array | None] | None = field(default=None, repr=False)
+    _whole: Callable[[], Normal] | None = field(default=None, repr=False)  # if that lacks matrices
 
     @property
     def mean(self) -> Array:
@@ -99,8 +100,8 @@ class Gaussian:
 
     def _with_matrices(self) -> Normal:
         if self._normal.is_diagonal and self._normal.dim > MAX_DENSE:
-            raise TooLargeError(f"This matrix is diagonal and {self._normal.dim:,} wide: use .sd.")
-        return self._normal
+            raise TooLargeError(f"This matrix would be {self._normal.dim:,} wide: use .sd.")
+        return self._whole() if self._whole else self._normal
 
     def __repr__(self) -> str:
         return (
@@ -134,7 +135,7 @@ class Fit:
     evidence : Evidence or None
         The same with its error and how it was obtained.
     gaussian : Gaussian or None
-        For Laplace and ADVI.
+        For Laplace, nested or not, and ADVI.
     elbo : ndarray or None
         For variational fits, by iteration.
     attempts : tuple of Attempt

@@ -11,6 +11,7 @@ from pplkit.density.variable import Variable
 from pplkit.graph.node import Node, ancestry, const
 from pplkit.graph.ops.moves import Gather, Take
 from pplkit.numerics.arrays import Array
+from pplkit.structure.basis import Basis
 from pplkit.structure.conditionals import Conditional, Conjugate, NormalBlock
 from pplkit.structure.factors import Factor, factor_of
 from pplkit.structure.links import LinkError, power_link, prove_affine
@@ -62,13 +63,16 @@ class Structure:
                 raise LinkError(f"it sets the bounds of {other.name}")
         children = [factor for factor in self.touching([variable]) if factor is not prior]
         self.links[variable] = [_proved_link(variable, family, child) for child in children]
-        pieces = self.pieces([variable])
         try:
             if family == "Normal":
-                return self.verified(NormalBlock([variable], pieces))
-            return self.verified(Conjugate(variable, family, pieces))
+                return self._block([variable])
+            return self.verified(Conjugate(variable, family, self.pieces([variable])))
         except LinkError as error:
             raise LinkError(f"its conditional involves {error}") from error
+
+    def _block(self, variables: list[Variable]) -> NormalBlock:
+        basis = Basis.sparing(self.density, variables, free=False)
+        return self.verified(NormalBlock(variables, self.pieces(variables), basis))
 
     @cached_property
     def _points(self) -> list[Array]:
@@ -132,7 +136,7 @@ class Structure:
         if len(group) == 1:
             return alone
         try:
-            return [self.verified(NormalBlock(group, self.pieces(group)))]
+            return [self._block(group)]
         except LinkError:
             return alone
 

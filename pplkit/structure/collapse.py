@@ -8,7 +8,7 @@ import numpy as np
 from pplkit.cache import cached
 from pplkit.density.target import GraphTarget
 from pplkit.graph.evaluators.program import Program
-from pplkit.graph.node import Node, const
+from pplkit.graph.node import Node, const, work_of
 from pplkit.graph.ops import elementwise as fn
 from pplkit.graph.ops.linear import total
 from pplkit.graph.rewrite import substitute
@@ -17,19 +17,22 @@ from pplkit.structure.analysis import Structure
 from pplkit.structure.conditionals import Conditional, Conjugate, NormalBlock, coefficients
 from pplkit.structure.elimination import UNSOUND
 from pplkit.structure.families import Gamma, InverseGamma, WithMarginals
-from pplkit.structure.links import Affine, LinkError, affine_link
+from pplkit.structure.links import LinkError
 
 # Terms are in proportion to a precision if they are so at this factor from it, to this accuracy.
 _FAR, _PROPORTIONAL = 2.0**40, 1e-10
 
 
 class Collapsed:
-    """`conditionals` are independent of each other given the variables in `rest`."""
+    """`conditionals` are independent of each other given the variables in `rest`.
 
-    def __init__(self, structure: Structure) -> None:
+    They are chosen, largest first, from all that there are or from those `among`.
+    """
+
+    def __init__(self, structure: Structure, among: Sequence[Conditional] = ()) -> None:
         self.structure, self.density = structure, structure.density
         others = [c for c in structure.conditionals.values() if isinstance(c, Conjugate)]
-        candidates: list[Conditional] = [*filter(_factorises, structure.normal_blocks), *others]
+        candidates = among or [*filter(_factorises, structure.normal_blocks), *others]
         self.conditionals: list[Conditional] = []
         for candidate in sorted(candidates, key=lambda c: -sum(v.free.size for v in c.variables)):
             if not any(_reads(candidate, c) or _reads(c, candidate) for c in self.conditionals):
@@ -66,6 +69,11 @@ class Collapsed:
         marginal = substitute([sum(terms.values(), const(0))], self.centres)[0] - normaliser
         return fn.switch(fn.lt(UNSOUND, self.soundness), marginal, -np.inf)
 
+    @cached_property
+    def work(self) -> float:
+        """Of `logp`, known without building all that `target` holds."""
+        return work_of([self.logp])
+
     def _averaged_over_prior(self, conditional: Conjugate) -> Node | None:
         """What turns the likelihood of a variable with a learnt prior into its marginal.
 
@@ -94,7 +102,7 @@ class Collapsed:
         for block in self.blocks:
             for v in block.variables:
                 shifted[v.node] = (
-                    shifted[v.node] + block.variance(affine_link(v.node, block.offsets)) ** 0.5
+                    shifted[v.node] + block.variance(block.basis.link(v.node, v.size)) ** 0.5
                 )
         return self.density.target_over(self.rest, self.logp, shifted, self.soundness)
 
@@ -124,7 +132,7 @@ class Collapsed:
         if not isinstance(block, NormalBlock):
             return None
         try:
-            link: Affine = affine_link(node, block.offsets).widened(size)
+            link = block.basis.link(node, size)
             if not link.column.constant or np.bincount(link.row, minlength=size).min() == 0:
                 return None
             return substitute([node], self.centres)[0], block.variance(link)
@@ -145,6 +153,7 @@ class Collapsed:
             self.rest[0].size > 1
             or len(dependent) != 1
             or not isinstance(block := dependent[0], NormalBlock)
+            or block.precision.wide
         ):
             return None
         # The terms are affine in the precision, so two values show if they are proportional.

@@ -10,20 +10,15 @@ from pplkit.density.variable import Variable
 from pplkit.graph.node import Node, const
 from pplkit.graph.ops import draws
 from pplkit.graph.ops.linear import scatter, total
-from pplkit.graph.ops.moves import concat, gather
+from pplkit.graph.ops.moves import gather
 from pplkit.graph.rewrite import substitute
-from pplkit.structure.curvature import curvature
-from pplkit.structure.elimination import (
-    Factorisation,
-    Precision,
-    covariance_by_row,
-    covariances,
-    key_of,
-    pairs_in_rows,
-)
+from pplkit.structure.basis import Basis
+from pplkit.structure.curvature import WIDEST, precision_of
+from pplkit.structure.elimination import Factorisation, Root
 from pplkit.structure.families import FAMILIES, Coefficients, Family
-from pplkit.structure.links import Affine, affine_link, power_link
+from pplkit.structure.links import power_link
 from pplkit.structure.pieces import Piece
+from pplkit.structure.roots import Variances, root_of
 
 
 def coefficients(variable: Variable, pieces: Sequence[Piece]) -> Coefficients:
@@ -83,72 +78,62 @@ class Conjugate:
 
 
 class NormalBlock:
-    """The joint conditional of variables that enter only through products of affine terms."""
+    """The joint conditional of variables that enter only through products of affine terms.
+
+    `precision` and `shift` are in the coordinates of `basis`; `widest` is as in `precision_of`.
+    """
 
     name = "Normal"
 
-    def __init__(self, variables: Sequence[Variable], pieces: Sequence[Piece]) -> None:
-        self.variables = list(variables)
-        ends = np.cumsum([v.size for v in variables])
-        self.offsets = {v.node: int(end - v.size) for v, end in zip(variables, ends, strict=True)}
-        self.dim = int(ends[-1])
-        parts, self.shift = [], const(0)
-        for piece in pieces:
-            if piece.sources.isdisjoint(self.offsets):
-                continue
-            a = affine_link(piece.arg, self.offsets).widened(piece.size)
-            is_square = piece.other is piece.arg
-            b = a if is_square else affine_link(piece.other, self.offsets).widened(piece.size)
-            parts.append(curvature(a, b, piece.weight, self.dim))
-            at_zero = substitute([piece.arg, piece.other], dict.fromkeys(self.offsets, 0.0))
-            for link, rest in (
-                [(a, 2.0 * at_zero[0])] if is_square else [(a, at_zero[1]), (b, at_zero[0])]
-            ):
-                self.shift = self.shift + self._transposed(link, piece.weight * rest)
-        self.precision = Precision.of(self.dim, parts)
-        self.sources = self.precision.values.sources | self.shift.sources
+    def __init__(
+        self,
+        variables: Sequence[Variable],
+        pieces: Sequence[Piece],
+        basis: Basis,
+        widest: float = WIDEST,
+    ) -> None:
+        self.variables, self.basis, self.dim = list(variables), basis, basis.dim
+        pieces = [piece for piece in pieces if not piece.sources.isdisjoint(basis.inputs)]
+        self.precision = precision_of(pieces, basis, widest=widest)
+        self.shift = sum((self._slope_at_zero(piece) for piece in pieces), const(0))
+        self.sources = self.precision.sources | self.shift.sources
+        self.variance = Variances(self.precision)
 
-    def _transposed(self, link: Affine, rows: Node) -> Node:
+    def _slope_at_zero(self, piece: Piece) -> Node:
+        arg, other = substitute([piece.arg, piece.other], dict.fromkeys(self.basis.inputs, 0.0))
+        if piece.other is piece.arg:
+            return self._transposed(piece.arg, piece, 2.0 * arg)
+        return self._transposed(piece.arg, piece, other) + self._transposed(piece.other, piece, arg)
+
+    def _transposed(self, side: Node, piece: Piece, factor: Node) -> Node:
+        link = self.basis.link(side, piece.size)
         if not link.row.size:
             return const(0)
-        return scatter(link.weight * gather(rows, link.row), link.column, self.dim, link.row.size)
+        terms = link.weight * gather(piece.weight * factor, link.row)
+        return scatter(terms, link.column, self.dim, link.row.size)
 
     @cached_property
     def factorisation(self) -> Factorisation:
         return Factorisation(self.precision)
 
-    def split(self, x: Node) -> list[Node]:
-        return [gather(x, start + np.arange(node.size)) for node, start in self.offsets.items()]
+    @cached_property
+    def root(self) -> Root:
+        return root_of(self.factorisation)
 
     def kernel(self) -> Node:
         """The log density at the variables' values, without its normalising constant."""
-        x = concat([(node, node.size) for node in self.offsets])
-        rows, columns = np.divmod(self.precision.keys, self.dim)
-        products = gather(x, rows) * gather(x, columns) * np.where(rows == columns, 0.5, 1.0)
-        return total(self.shift * x, self.dim) - total(self.precision.values * products, rows.size)
+        y = self.basis.coordinates()
+        return total(y * (self.shift - 0.5 * self.precision.times(y)), self.dim)
 
     def centre(self) -> list[Node]:
-        return self.split(self.factorisation.solve(self.shift))
+        return self.basis.values(self.root.solve(self.shift))
 
     def log_density_at_centre(self) -> Node:
-        return 0.5 * self.factorisation.log_determinant - 0.5 * self.dim * np.log(2 * np.pi)
+        constant = 0.5 * self.dim * np.log(2 * np.pi) + self.basis.log_volume
+        return 0.5 * self.root.log_determinant - constant
 
     def draw(self) -> list[Node]:
-        return self.split(self.factorisation.solve(self.shift, draws.standard_normal(self.dim)))
-
-    def variance(self, link: Affine) -> Node:
-        """Of each row of an affine expression of the block, with constant columns."""
-        i, j = pairs_in_rows(link, link)
-        needed = np.unique(key_of(link.columns[i], link.columns[j], self.dim))
-        own = self.precision
-        if np.isin(needed, own.keys).all():
-            return covariance_by_row(link, link, own, self._covariances)
-        wider = Precision.of(self.dim, [(own.keys, own.values), (needed, const(0))])
-        return covariance_by_row(link, link, wider, covariances(wider))
-
-    @cached_property
-    def _covariances(self) -> Node:
-        return covariances(self.precision)
+        return self.basis.values(self.root.solve(self.shift, draws.standard_normal(self.dim)))
 
 
 type Conditional = Conjugate | NormalBlock

@@ -1,4 +1,7 @@
-"""The entries that one product of affine expressions adds to a precision matrix."""
+"""Assemble a precision matrix from products of affine expressions."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy import sparse
@@ -7,34 +10,84 @@ from pplkit.graph.node import Node, const
 from pplkit.graph.ops import elementwise as fn
 from pplkit.graph.ops import matrices
 from pplkit.graph.ops.linear import scatter
-from pplkit.graph.ops.moves import gather
+from pplkit.graph.ops.moves import gather, selection
 from pplkit.numerics.arrays import Array
-from pplkit.structure.elimination import key_of, pairs_in_rows
+from pplkit.structure.basis import Basis
+from pplkit.structure.elimination import Precision, key_of, pairs_in_rows
 from pplkit.structure.factors import split_scale
-from pplkit.structure.links import Affine, LinkError
+from pplkit.structure.links import MAX_ENTRIES, Affine, LinkError
+from pplkit.structure.pieces import Piece
 
 # The largest block whose precision is stored whole because discrete variables choose its entries.
 _MAX_CHOSEN = 300
-# A design matrix with more than this share of its entries filled is multiplied densely.
-_FILLED = 0.25
-# With fewer columns than this, a dense product saves nothing.
-_FEW_COLUMNS = 16
+# The columns of a design matrix with more than this share of their entries filled are multiplied
+# densely, if there are this many of them.
+_FILLED, _FEW_COLUMNS = 0.25, 8
+# The square of a sum of more elements than this, as in a soft sum to zero, is kept apart.
+WIDEST = 64
+
+type Entries = tuple[Array, Node]
 
 
-def curvature(a: Affine, b: Affine, weight: Node, dim: int) -> tuple[Array, Node]:
+def precision_of(
+    pieces: Sequence[Piece], basis: Basis, most: float = MAX_ENTRIES, widest: float = WIDEST
+) -> Precision:
+    """Minus the Hessian of their sum. Raises if one takes more than `most` products."""
+    parts: list[Entries] = []
+    wide = []
+    for piece in pieces:
+        a, b = basis.link(piece.arg, piece.size), basis.link(piece.other, piece.size)
+        if a is b and piece.size == 1 and a.row.size > widest:
+            row = scatter(a.weight, a.column, basis.dim, a.row.size)
+            wide.append(row * (-2.0 * piece.weight) ** 0.5)
+        elif a is b and (scaled := _column_scales(a, basis.dim)):
+            a, scales = scaled
+            for keys, values in _curvature(a, a, piece.weight, basis.dim, most):
+                left, right = (gather(scales, side) for side in np.divmod(keys, basis.dim))
+                parts.append((keys, values * (left * right)))
+        elif a.row.size and b.row.size:
+            parts += _curvature(a, b, piece.weight, basis.dim, most)
+    return Precision.of(basis.dim, parts, wide)
+
+
+def _column_scales(a: Affine, dim: int) -> tuple[Affine, Node] | None:
+    """The link as a constant one and a scale for each column, as for non-centred effects."""
+    fixed, rest = a.factors(np.arange(a.row.size))
+    if rest.constant or not a.column.constant:
+        return None
+    (scales, index), chosen = selection(rest, a.row.size), np.zeros(dim, np.intp)
+    chosen[a.columns] = index
+    is_by_column = (chosen[a.columns] == index).all()
+    return (replace(a, weight=fixed), gather(scales, chosen)) if is_by_column else None
+
+
+def _curvature(a: Affine, b: Affine, weight: Node, dim: int, most: float) -> Iterator[Entries]:
     """Keys and values of minus the Hessian of sum(weight * a * b)."""
-    if a is b and a.row.size and a.column.constant:
+    if a is b and a.column.constant:
         fixed, scale = split_scale(weight)
         if a.weight.constant and fixed.constant:
             keys, gram = _constant_gram(a, fixed.data, dim)
-            return keys, const(-2 * gram) * scale
-        if _is_dense(a):
-            return _dense_gram(a, -2.0 * weight, dim)
+            yield keys, const(-2 * gram) * scale
+            return
+        filled = np.bincount(a.columns) > _FILLED * a.size
+        if filled.sum() >= _FEW_COLUMNS:
+            dense, a = a.only(filled[a.columns]), a.only(~filled[a.columns])
+            yield _dense_gram(dense, -2.0 * weight, dim)
+            if not a.row.size:
+                return
+            yield _by_pairs(dense, b := a, 2.0 * weight, dim, most)
+    yield _by_pairs(a, b, weight, dim, most)
+
+
+def _by_pairs(a: Affine, b: Affine, weight: Node, dim: int, most: float) -> Entries:
+    if np.bincount(a.row, minlength=a.size) @ np.bincount(b.row, minlength=b.size) > most:
+        raise LinkError("a precision too dear to assemble")
     i, j = pairs_in_rows(a, b)
     constant_columns = a.column.constant and b.column.constant
     if a is b and constant_columns:  # each pair comes twice
         i, j = (side[a.columns[i] >= a.columns[j]] for side in (i, j))
-    values = gather(a.weight, i) * gather(b.weight, j) * gather(weight, a.row[i])
+    (fixed, left_scale), (other, right_scale) = a.factors(i), b.factors(j)
+    values = (fixed * other) * (left_scale * (right_scale * gather(weight, a.row[i])))
     if constant_columns:
         left, right = a.columns[i], b.columns[j]
         return key_of(left, right, dim), values * np.where((left == right) | (a is b), -2.0, -1.0)
@@ -59,19 +112,7 @@ def _constant_gram(a: Affine, weights: Array, dim: int) -> tuple[Array, Array]:
     return gram.row.astype(np.intp) * dim + gram.col, gram.data
 
 
-def curvature_work(a: Affine, b: Affine) -> float:
-    """The least that `curvature` costs with varying weights, known without building it."""
-    if a is b and a.column.constant and _is_dense(a):
-        return a.row.size
-    return float(np.bincount(a.row, minlength=a.size) @ np.bincount(b.row, minlength=b.size))
-
-
-def _is_dense(a: Affine) -> bool:
-    used = np.unique(a.columns).size
-    return used >= _FEW_COLUMNS and a.row.size > _FILLED * a.size * used
-
-
-def _dense_gram(a: Affine, weight: Node, dim: int) -> tuple[Array, Node]:
+def _dense_gram(a: Affine, weight: Node, dim: int) -> Entries:
     used = np.unique(a.columns)
     n, k = a.size, used.size
     design = scatter(a.weight, a.row * k + np.searchsorted(used, a.columns), n * k, a.row.size)

@@ -1,10 +1,12 @@
-"""Find a model's NormalBlock block: the effects with normal priors, centred or not."""
+"""Find a model's Gaussian block: the effects with normal priors, centred or not."""
 
 from collections.abc import Sequence
 
+from pplkit.cache import cached
 from pplkit.density.model import Density
 from pplkit.density.variable import Variable
-from pplkit.graph.node import Node, ancestry
+from pplkit.graph.lowering.tensor import broadcast
+from pplkit.graph.node import Node, ancestry, const
 from pplkit.graph.ops.linear import total
 from pplkit.graph.rewrite import substitute
 from pplkit.structure.quadratic import affine_nodes, decompose
@@ -12,15 +14,59 @@ from pplkit.structure.quadratic import affine_nodes, decompose
 # A variable with at most this many elements is taken for a parameter of the effects, and not for
 # one of them, if it is transformed or multiplies them.
 _FEW = 4
+# Effects of these families are recentred as if they were normal, with an sd of this many scales:
+# about that of a normal with their information. The scale is the last parameter, after the centre.
+_BELLS = {"StudentT": 1.2, "Laplace": 1.0, "Logistic": 1.7, "Cauchy": 1.4}
 
 
+@cached
 def gaussian_effects(density: Density) -> list[Variable]:
-    """Variables whose joint prior is normal given the rest, if the rest scales some of them."""
+    """The normal block, if the other variables scale some of it."""
     if all(v.free.size == 1 for v in density.variables):
         return []
-    totals = density.unconstrained([term.total for term in density.terms], density.variables)
+    block, (totals, priors) = _normal_block(density), _terms(density)
+    scaled = any(_is_scaled(totals, priors[v], block, v) for v in block if v.free.size > 1)
+    return block if scaled else []
+
+
+def coefficients(density: Density) -> list[Variable]:
+    """The normal block, less whatever is a parameter of some other variable's prior."""
+    block, priors = _normal_block(density), _terms(density)[1]
+    read = {x for v, prior in priors.items() if v not in block for x in prior.sources}
+    return [v for v in block if v.free not in read]
+
+
+@cached
+def _terms(density: Density) -> tuple[list[Node], dict[Variable, Node]]:
+    """In free coordinates: every term of the log density, and each variable's prior."""
+    owners = {v.rv: v for v in density.variables}
+    totals = [_as_normal(density, owners.get(term.rv)) or term.total for term in density.terms]
+    totals = density.unconstrained(totals, density.variables)
     terms = {term.rv: node for term, node in zip(density.terms, totals, strict=True)}
-    priors = {v: terms[v.rv] + _log_jacobian(density, v) for v in density.variables}
+    return totals, {v: terms[v.rv] + _log_jacobian(density, v) for v in density.variables}
+
+
+def _as_normal(density: Density, v: Variable | None) -> Node | None:
+    """A normal's kernel in place of a bell-shaped prior with a learnt scale, if `v` has one."""
+    if v is None or v.family not in _BELLS or v.transform or v.size <= _FEW:
+        return None
+    parameters = v.rv.owner.op.dist_params(v.rv.owner)[-2:]
+    centre, scale = (broadcast(density.lower(x), v.shape) for x in parameters)
+    z = (v.node - centre) / (_BELLS[v.family] * scale)
+    return None if scale.constant else -0.5 * total(z**2.0, v.size)
+
+
+def with_normal_priors(density: Density, effects: Sequence[Variable]) -> Node:
+    """The log density, as far as it reads the effects, with each prior of theirs made normal."""
+    if not any(v.family in _BELLS for v in effects):
+        return density.target.node
+    return sum((*_terms(density)[0], *(_log_jacobian(density, v) for v in effects)), const(0))
+
+
+@cached
+def _normal_block(density: Density) -> list[Variable]:
+    """Variables whose joint prior is normal given the rest."""
+    totals, priors = _terms(density)
     block: list[Variable] = []
     for v in sorted(density.variables, key=lambda v: -v.free.size):
         inputs = [w.free for w in (*block, v)]
@@ -29,8 +75,7 @@ def gaussian_effects(density: Density) -> list[Variable]:
         involved = (priors[w] for w in (*block, v) if v.free in priors[w].sources)
         if not any(decompose(prior, inputs).predictors for prior in involved):
             block.append(v)
-    scaled = any(_is_scaled(totals, priors[v], block, v) for v in block if v.free.size > 1)
-    return [v for v in density.variables if v in block] if scaled else []
+    return [v for v in density.variables if v in block]
 
 
 def _log_jacobian(density: Density, v: Variable) -> Node:

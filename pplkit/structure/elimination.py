@@ -4,19 +4,18 @@ Each round eliminates, all at once, a set of elements that share no entry. Group
 one or two rounds, so the cost is linear in their number; what is left is factorised densely.
 """
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from pplkit.density.interface import MAX_DENSE
-from pplkit.graph.derivatives import gradient
-from pplkit.graph.node import Node, const, symbol
+from pplkit.graph.node import Node, const
 from pplkit.graph.ops import elementwise as fn
 from pplkit.graph.ops import matrices
 from pplkit.graph.ops.linear import fold, scatter, total
 from pplkit.graph.ops.moves import concat, gather
-from pplkit.graph.rewrite import substitute
 from pplkit.numerics.arrays import Array
 from pplkit.structure.links import Affine, LinkError
 
@@ -27,32 +26,51 @@ _LOW_DEGREE = 4
 # LAPACK does this many multiplications in the time that a round takes over one entry. In a matrix
 # with few rows it gains nothing.
 _DENSE_SPEED, _SMALL = 30, 50
+# A hub, such as an intercept, has this many times the median degree. There are at most so many.
+_HUB, _MOST_HUBS = 4, 100
+# No fill is dropped among so few elements, nor while this share of them would make next to none.
+_FEW_LEFT, _WORTH_A_ROUND = 200, 0.1
 
 
 @dataclass(frozen=True)
 class Precision:
     """The lower triangle of a symmetric matrix, by sorted keys row * dim + column.
 
-    Every diagonal element has a key.
+    Every diagonal element has a key. Each vector a in `wide` adds aa', which would fill it in.
     """
 
     dim: int
     keys: Array
     values: Node
+    wide: Sequence[Node] = ()
 
     @classmethod
-    def of(cls, dim: int, parts: list[tuple[Array, Node]]) -> "Precision":
+    def of(
+        cls, dim: int, parts: list[tuple[Array, Node]], wide: Sequence[Node] = ()
+    ) -> "Precision":
         """Add up (keys, values) pairs."""
         keys = np.unique(np.concatenate([np.arange(dim) * (dim + 1), *(k for k, _ in parts)]))
         placed = (
             scatter(v, np.searchsorted(keys, k), keys.size, k.size) for k, v in parts if k.size
         )
-        return cls(dim, keys, sum(placed, const(0)))
+        return cls(dim, keys, sum(placed, const(0)), wide)
 
     @property
     def diagonal(self) -> Array:
         """Where the diagonal is among the keys."""
         return np.searchsorted(self.keys, np.arange(self.dim) * (self.dim + 1))
+
+    @property
+    def sources(self) -> frozenset[Node]:
+        return self.values.sources.union(*(a.sources for a in self.wide))
+
+    def times(self, x: Node) -> Node:
+        rows, columns = np.divmod(self.keys, self.dim)
+        halved = self.values * np.where(rows == columns, 0.5, 1.0)
+        out = sum((a * total(a * x, self.dim) for a in self.wide), const(0))
+        for i, j in ((rows, columns), (columns, rows)):
+            out = out + _into(halved * gather(x, j), i, self.dim)
+        return out
 
 
 def key_of(a: Array, b: Array, dim: int) -> Array:
@@ -74,19 +92,50 @@ class _Round:
     multipliers: Node
 
 
-class Factorisation:
-    """LDL' of a `Precision`."""
+class Root(ABC):
+    """A matrix R with RR' = Q."""
 
-    def __init__(self, precision: Precision) -> None:
+    log_determinant: Node  # of Q
+    soundness: Node  # 1e-k means that k digits were lost
+
+    @abstractmethod
+    def whitened(self, b: Node) -> Node:
+        """R⁻¹ b."""
+
+    @abstractmethod
+    def coloured(self, z: Node) -> Node:
+        """R'⁻¹ z, which has precision Q if z is standard normal."""
+
+    @abstractmethod
+    def standardised(self, x: Node) -> Node:
+        """R'x, the inverse of `coloured`."""
+
+    def solve(self, shift: Node, noise: Node | None = None) -> Node:
+        """The mean Q⁻¹ shift, or a draw about it if standard normal `noise` is given."""
+        return self.coloured(self.whitened(shift) + (noise or const(0)))
+
+
+class Factorisation(Root):
+    """LDL' of the sparse part of a `Precision`. Raises if it would take more work than `most`.
+
+    If `incomplete`, it is of a larger matrix with no fill but at a few hubs, in linear work.
+    """
+
+    def __init__(
+        self, precision: Precision, most: float = np.inf, incomplete: bool = False
+    ) -> None:
         self.precision = precision
         self.rounds: list[_Round] = []
         self._left = np.arange(precision.dim)
         self._pivots: list[tuple[Node, Array]] = []
-        while precision.dim and (gone := _independent_set(precision)) is not None:
-            step, precision = _eliminate(precision, gone)
+        while precision.dim and (chosen := _next_round(precision, incomplete)):
+            gone, filled, work = chosen
+            most = _left_of(most, work)
+            step, precision = _eliminate(precision, gone, filled)
             self.rounds.append(step)
             self._pivots.append((step.pivots, self._left[step.gone]))
             self._left = self._left[step.kept]
+        _left_of(most, precision.dim**3 / _DENSE_SPEED)
         self.dense = m = precision.dim
         if m > MAX_DENSE:
             raise LinkError(f"a dense block of {m:,} elements, past the limit of {MAX_DENSE:,}")
@@ -97,14 +146,11 @@ class Factorisation:
             padded = concat([(precision.values, precision.keys.size), (const(0), 1)])
             self._lower = matrices.cholesky(gather(padded, places), 1, m)
             self._pivots.append((gather(self._lower, np.arange(m) * (m + 1)) ** 2.0, self._left))
+        logs = (total(fn.log(pivots), at.size) for pivots, at in self._pivots)
+        self.log_determinant, self.soundness = sum(logs, const(0)), self._least_share()
 
-    @cached_property
-    def log_determinant(self) -> Node:
-        return sum((total(fn.log(pivots), at.size) for pivots, at in self._pivots), const(0))
-
-    @cached_property
-    def soundness(self) -> Node:
-        """The least pivot as a share of its diagonal element: 1e-k means k digits were lost."""
+    def _least_share(self) -> Node:
+        """Of a pivot in its diagonal element."""
         precision = self.precision
         shares = [
             (pivots / gather(precision.values, precision.diagonal[at]), at.size)
@@ -113,7 +159,6 @@ class Factorisation:
         return fold(fn.minimum, concat(shares), np.arange(precision.dim)[None])
 
     def whitened(self, b: Node) -> Node:
-        """R⁻¹ b, for a root R with RR' = Q."""
         parts = []
         for step in self.rounds:
             part = gather(b, step.gone)
@@ -125,7 +170,6 @@ class Factorisation:
         return gather(concat(parts), np.argsort(self._order))
 
     def coloured(self, z: Node) -> Node:
-        """R'⁻¹ z, which has precision Q if z is standard normal."""
         x = const([])
         if m := self.dense:
             x = matrices.solve(self._lower, gather(z, self._left), (1, m, 1), transposed=True)
@@ -136,58 +180,71 @@ class Factorisation:
             x = gather(joined, np.argsort(np.concatenate([step.gone, step.kept])))
         return x
 
+    def standardised(self, x: Node) -> Node:
+        parts = []
+        for step in self.rounds:
+            part, x = gather(x, step.gone), gather(x, step.kept)
+            passed = step.multipliers * gather(x, step.neighbour_of)
+            part = part + _into(passed, step.pivot_of, step.gone.size)
+            parts.append((part * step.pivots**0.5, step.gone.size))
+        if m := self.dense:
+            parts.append((matrices.matmul(x, self._lower, (1, 1, m, m)), m))
+        return gather(concat(parts), np.argsort(self._order))
+
     @property
     def _order(self) -> Array:
         return np.concatenate([at for _, at in self._pivots])
-
-    def solve(self, shift: Node, noise: Node | None = None) -> Node:
-        """The mean Q⁻¹ shift, or a draw about it if standard normal `noise` is given."""
-        return self.coloured(self.whitened(shift) + (noise or const(0)))
-
-
-class Updated:
-    """The factorisation of Q + aa', from that of Q, for a vector that would fill a sparse Q in.
-
-    With v = R⁻¹a its root is R (I + vv')^½, and that power only stretches one direction.
-    """
-
-    def __init__(self, inner: "Factorisation | Updated", a: Node, dim: int) -> None:
-        self._inner, self._v, self._dim = inner, inner.whitened(a), dim
-        stretch = (1.0 + total(self._v**2.0, dim)) ** 0.5
-        self._share = (stretch * (1.0 + stretch)) ** -1.0
-        self.log_determinant: Node = inner.log_determinant + 2.0 * fn.log(stretch)
-        self.soundness: Node = inner.soundness
-
-    def _shrunk(self, z: Node) -> Node:
-        return z - self._v * (self._share * total(self._v * z, self._dim))
-
-    def whitened(self, b: Node) -> Node:
-        return self._shrunk(self._inner.whitened(b))
-
-    def coloured(self, z: Node) -> Node:
-        return self._inner.coloured(self._shrunk(z))
 
 
 def _into(values: Node, index: Array, size: int) -> Node:
     return scatter(values, index, size, index.size) if index.size else const(0)
 
 
-def _independent_set(precision: Precision) -> Array | None:
-    """Elements of lower degree than all their neighbours; None if dense work is now cheaper."""
+def _left_of(budget: float, work: float) -> float:
+    if work > budget:
+        raise LinkError("a precision too dear to factorise")
+    return budget - work
+
+
+def _next_round(precision: Precision, incomplete: bool) -> tuple[Array, Array, float] | None:
+    """The elements to eliminate, those to fill in, and the work; None if dense work is cheaper."""
     dim = precision.dim
     rows, columns = np.divmod(precision.keys, dim)
     rows, columns = rows[rows != columns], columns[rows != columns]
     degree = np.bincount(np.concatenate([rows, columns]), minlength=dim)
-    rank = degree + np.random.default_rng(0).random(dim)
-    gone = degree <= max(2 * int(degree.min()), _LOW_DEGREE, int(np.median(degree)))
-    gone[np.where(rank[rows] > rank[columns], rows, columns)] = False
-    fill = (degree[gone] ** 2).sum()
+
+    def among(marked: Array) -> Array:
+        """How many of each element's neighbours are marked."""
+        return np.bincount(rows, marked[columns], dim) + np.bincount(columns, marked[rows], dim)
+
+    filled, drops = np.ones(dim, bool), incomplete and dim > _FEW_LEFT
+    low = degree <= max(2 * int(degree.min()), _LOW_DEGREE, int(np.median(degree)))
+    if drops:
+        hubs = degree > max(_HUB * np.median(degree), np.sort(degree)[-_MOST_HUBS])
+        low = ~hubs & (among(~hubs) <= _LOW_DEGREE)
+        if low.mean() < _WORTH_A_ROUND:
+            low, filled = ~hubs, hubs
+    rivals = low[rows] & low[columns]
+    gone = _independent(low, rows[rivals], columns[rivals], degree)
+    work = float(degree[gone] @ among(filled)[gone]) + precision.keys.size
     saved = gone.sum() * dim**2 / _DENSE_SPEED
-    repays = saved > fill + precision.keys.size or (dim <= _SMALL and fill < dim**3 / 6)
-    return gone if dim <= 2 or (gone.sum() > 1 and repays) else None
+    repays = saved > work or (dim <= _SMALL and work - precision.keys.size < dim**3 / 6)
+    return (gone, filled, work) if drops or dim <= 2 or (gone.sum() > 1 and repays) else None
 
 
-def _eliminate(precision: Precision, is_gone: Array) -> tuple[_Round, Precision]:
+def _independent(among: Array, rows: Array, columns: Array, degree: Array) -> Array:
+    """Elements that come before all their neighbours: by degree, or in order if that takes more.
+
+    Order takes the whole of one factor out of crossed ones, whose degrees are much alike.
+    """
+    order, found = np.arange(degree.size), []
+    for rank in (degree + np.random.default_rng(0).random(degree.size), order, -order):
+        found.append(among.copy())
+        found[-1][np.where(rank[rows] > rank[columns], rows, columns)] = False
+    return max(found, key=np.sum)
+
+
+def _eliminate(precision: Precision, is_gone: Array, filled: Array) -> tuple[_Round, Precision]:
     gone, kept = np.flatnonzero(is_gone), np.flatnonzero(~is_gone)
     place = np.where(is_gone, np.cumsum(is_gone), np.cumsum(~is_gone)) - 1
     rows, columns = np.divmod(precision.keys, precision.dim)
@@ -199,9 +256,10 @@ def _eliminate(precision: Precision, is_gone: Array) -> tuple[_Round, Precision]
     neighbour_of = place[np.where(is_gone[rows], columns, rows)[edges]]
     entries = gather(precision.values, edges)
     multipliers = entries * gather(pivots**-1.0, pivot_of)
-    by_pivot = Affine(gone.size, pivot_of, const(0), const(0))
-    a, b = pairs_in_rows(by_pivot, by_pivot)
-    a, b = (side[neighbour_of[a] >= neighbour_of[b]] for side in (a, b))
+    fills = filled[kept][neighbour_of]
+    a, b = Affine(gone.size, pivot_of[fills], const(0), const(0)).entries_of(pivot_of)
+    b = np.flatnonzero(fills)[b]
+    a, b = (side[~fills[a] | (neighbour_of[a] >= neighbour_of[b])] for side in (a, b))
     inside = np.flatnonzero(~is_gone[rows] & ~is_gone[columns])
     parts = [
         (
@@ -209,33 +267,10 @@ def _eliminate(precision: Precision, is_gone: Array) -> tuple[_Round, Precision]
             gather(precision.values, inside),
         ),
         (
-            neighbour_of[a] * kept.size + neighbour_of[b],
+            key_of(neighbour_of[a], neighbour_of[b], kept.size),
             -(gather(multipliers, a) * gather(entries, b)),
         ),
     ]
     return _Round(gone, kept, pivots, pivot_of, neighbour_of, multipliers), Precision.of(
         kept.size, parts
-    )
-
-
-def covariances(precision: Precision) -> Node:
-    """The elements of the inverse at the keys, which are the slopes of the log determinant."""
-    values = symbol("precision", precision.keys.size)
-    log_det = Factorisation(Precision(precision.dim, precision.keys, values)).log_determinant
-    halves = np.full(values.size, 0.5)
-    halves[precision.diagonal] = 1
-    (slopes,) = gradient([(log_det, const(1))], [values])
-    return substitute([slopes * halves], {values: precision.values})[0]
-
-
-def covariance_by_row(a: Affine, b: Affine, precision: Precision, covariance: Node) -> Node:
-    """Of two affine expressions with constant columns; pairs with no key count as uncorrelated."""
-    i, j = pairs_in_rows(a, b)
-    if not i.size:
-        return const(0)
-    keys = key_of(a.columns[i], b.columns[j], precision.dim)
-    at = np.minimum(np.searchsorted(precision.keys, keys), precision.keys.size - 1)
-    i, j, at = (index[precision.keys[at] == keys] for index in (i, j, at))
-    return _into(
-        gather(a.weight, i) * gather(b.weight, j) * gather(covariance, at), a.row[i], a.size
     )

@@ -1,7 +1,6 @@
 """Each distribution's log density as pieces that are linear in a sufficient statistic."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,9 +18,10 @@ from pplkit.graph.ops.linear import Linear, fold, summing
 from pplkit.graph.ops.moves import Concat, Gather, gather, restrict, spread, take
 from pplkit.graph.ops.simplify import is_short_product
 from pplkit.graph.ops.squares import fewer_squares
-from pplkit.structure.links import MAX_ENTRIES, LinkError
+from pplkit.structure.basis import ZERO_SUM
+from pplkit.structure.links import MAX_ENTRIES
 from pplkit.structure.pieces import Piece
-from pplkit.structure.quadratic import decompose, wide_row
+from pplkit.structure.quadratic import decompose
 
 _HALF_LOG_2PI = 0.5 * np.log(2 * np.pi)
 
@@ -177,16 +177,13 @@ def factor_of(density: Density, term: Term) -> Factor:
 
 def _quadratic(density: Density, term: Term) -> list[Piece] | None:
     """The pieces of any prior that the graph shows to be normal, such as a random walk."""
-    own = [v.node for v in density.variables if v.rv is term.rv and not (v.discrete or v.transform)]
-    if not own:
+    v = next((v for v in density.variables if v.rv is term.rv), None)
+    if v is None or v.discrete or v.transform not in (None, ZERO_SUM):
         return None
-    found = decompose(term.total, own)
-    products = [piece for piece in found.pieces if piece.statistic == "product"]
-    if found.predictors or found.is_cut_off or not products:
+    found = decompose(term.total, [v.node])
+    is_cut_off = found.is_cut_off and not v.transform  # a sum to zero checks that it is one
+    if found.predictors or is_cut_off or all(p.statistic != "product" for p in found.pieces):
         return None
-    with suppress(LinkError):
-        if any(wide_row(piece, {own[0]: 0}) for piece in products):
-            return None
     return [*found.pieces, _plain(1, found.rest)]
 
 

@@ -4,8 +4,9 @@ Both kinds of link are closed under indexing, switches and sums. Any other opera
 `LinkError`, which means "not conjugate".
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -13,11 +14,16 @@ from scipy import sparse
 from pplkit.graph.node import Input, Node, ancestry, const
 from pplkit.graph.ops import elementwise as fn
 from pplkit.graph.ops.linear import Linear, scatter
+from pplkit.graph.ops.matrices import Solve
 from pplkit.graph.ops.moves import Concat, Gather, Take, concat, gather, spread, take
+from pplkit.graph.rewrite import substitute
 from pplkit.numerics.arrays import Array
 
 # The most coefficients that one link or one precision matrix may be assembled from.
 MAX_ENTRIES = 50_000_000
+
+# A sum that is this share of its terms is zero but for rounding.
+_ROUNDING = 1e-13
 
 _WORDS = {
     "mul": "a product",
@@ -169,13 +175,21 @@ def _power_sum(node: Node, links: list[Power | None], joint: Power) -> Power:
 class Affine:
     """The nonzero derivatives of an affine expression, sorted by row.
 
-    Columns are a node because a discrete variable may choose them.
+    Columns are a node because a discrete variable may choose them. The weights' constant factors
+    are kept apart from the few scales that multiply them, so that sums of them fold.
     """
 
     size: int
     row: Array
     column: Node
     weight: Node
+
+    @classmethod
+    def of(cls, matrix: Any, start: int = 0) -> "Affine":
+        """Of a constant sparse matrix, whose first column is numbered `start`."""
+        entries = sparse.csr_array(matrix).tocoo()
+        row = entries.row.astype(np.intp)
+        return cls(matrix.shape[0], row, const(start + entries.col), const(entries.data))
 
     def entries_of(self, rows: Array) -> tuple[Array, Array]:
         """For each entry of each of `rows`: its place in `rows`, and its place here."""
@@ -188,15 +202,27 @@ class Affine:
         offset = (np.cumsum(counts) - counts)[rows] - (np.cumsum(wanted) - wanted)
         return place, offset[place] + np.arange(place.size)
 
+    def factors(self, entries: Array) -> tuple[Node, Node]:
+        """Of some entries' weights: a constant, and the rest."""
+        fixed, rest = _factors(self.weight)
+        return gather(fixed, entries), gather(rest, entries)
+
     def pick(self, rows: Array) -> "Affine":
         place, entry = self.entries_of(rows)
-        return Affine(rows.size, place, gather(self.column, entry), gather(self.weight, entry))
+        return Affine(rows.size, place, gather(self.column, entry), fn.mul(*self.factors(entry)))
+
+    def only(self, kept: Array) -> "Affine":
+        """With the entries marked `kept`."""
+        at = np.flatnonzero(kept)
+        return Affine(self.size, self.row[at], gather(self.column, at), fn.mul(*self.factors(at)))
 
     def widened(self, size: int) -> "Affine":
         return self if self.size == size else self.pick(np.arange(size))
 
     def times(self, factor: Node) -> "Affine":
-        return replace(self, weight=self.weight * gather(factor, self.row))
+        own, other = _factors(self.weight), (gather(x, self.row) for x in _factors(factor))
+        fixed, rest = map(fn.mul, own, other)
+        return replace(self, weight=fixed * rest)
 
     @property
     def columns(self) -> Array:
@@ -204,17 +230,27 @@ class Affine:
         return spread(self.column, self.row.size).data.astype(np.intp)
 
 
+def _factors(weight: Node) -> tuple[Node, Node]:
+    if weight.op is fn.mul and weight.args[0].constant:
+        return weight.args[0], weight.args[1]
+    return (weight, const(1)) if weight.constant else (const(1), weight)
+
+
+def keeps_affine(node: Node, varies: Sequence[bool]) -> bool:
+    """Whether a node is affine in the arguments marked `varies`, all together."""
+    if node.op is fn.switch or isinstance(node.op, Solve):
+        return not varies[0]
+    if isinstance(node.op, Take):
+        return not varies[1]
+    return node.op.linear or (node.op.bilinear and not all(varies))
+
+
 def prove_affine(output: Node, x: Node) -> bool:
     """Raise unless `output` is affine in `x`; return whether another variable selects in it."""
     selected = False
     for node in ancestry([output], through=[x]):
-        varies = [x in arg.sources for arg in node.args]
-        if (isinstance(node.op, Take) and not varies[1]) or (
-            node.op is fn.switch and not varies[0]
-        ):
-            selected = True
-        elif node is x or node.op.linear or (node.op.bilinear and not all(varies)):
-            continue
+        if node is x or keeps_affine(node, [x in arg.sources for arg in node.args]):
+            selected |= node.op is fn.switch or isinstance(node.op, Take)
         elif not node.op.bilinear and (simpler := _simpler(node)):
             selected |= prove_affine(simpler, x)
         else:
@@ -222,15 +258,14 @@ def prove_affine(output: Node, x: Node) -> bool:
     return selected
 
 
-def affine_link(output: Node, offsets: Mapping[Node, int]) -> Affine:
-    """The link to `output` from the inputs in `offsets`, each of which starts at that column."""
-    links = {
-        x: Affine(x.size, np.arange(x.size), const(start + np.arange(x.size)), const(1))
-        for x, start in offsets.items()
-    }
-    for node in ancestry([output], through=offsets):
+def affine_link(output: Node, inputs: Mapping[Node, Affine] | Node) -> Affine:
+    """The link to `output` from one input, or from coordinates that have these links to several."""
+    if isinstance(inputs, Node):
+        inputs = {inputs: Affine.of(sparse.eye_array(inputs.size))}
+    links = dict(inputs)
+    for node in ancestry([output], through=inputs):
         if simpler := _simpler(node):
-            links[node] = affine_link(simpler, offsets).widened(node.size)
+            links[node] = affine_link(simpler, inputs).widened(node.size)
         elif node not in links:
             links[node] = _affine_step(node, [links.get(arg) for arg in node.args])
     return links.get(output) or Affine(output.size, np.zeros(0, np.intp), const([]), const([]))
@@ -244,14 +279,15 @@ def _affine_step(node: Node, links: list[Affine | None]) -> Affine:
         terms = sparse.coo_array(node.op.matrix)
         picked = first.pick(terms.col).times(const(terms.data))
         summed = replace(picked, size=node.size, row=terms.row[picked.row].astype(np.intp))
-        return summed if isinstance(node.args[0].op, Input) else _merged([summed])
+        is_plain = isinstance(node.args[0].op, Input) and first.row.size == first.size
+        return summed if is_plain else _merged([summed])
     if isinstance(node.op, Concat):
         starts = np.cumsum([0] + [arg.size for arg in node.args])
         moved = zip(links, starts, strict=False)
         return _merged([replace(a, size=node.size, row=a.row + at) for a, at in moved if a])
     if isinstance(node.op, Take) and not links[1]:
         return _looked_up(first, node.args[1])
-    if node.op is fn.mul and not all(links):
+    if node.op in (fn.mul, fn.chain) and not all(links):
         return first.widened(node.size).times(node.args[0 if links[1] else 1])
     if node.op in (fn.add, fn.sub):
         factors = [const(1), const(1 if node.op is fn.add else -1)]
@@ -268,16 +304,36 @@ def _merged(links: list[Affine]) -> Affine:
     """The sum of links of one size, with entries for the same element added together."""
     row = np.concatenate([link.row for link in links])
     column = concat([(link.column, link.row.size) for link in links])
-    weight = concat([(link.weight, link.row.size) for link in links])
+    fixed, rest = (
+        concat([(part, link.row.size) for part, link in zip(parts, links, strict=True)])
+        for parts in zip(*(_factors(link.weight) for link in links), strict=True)
+    )
+    weight = fixed * rest
     if column.constant and row.size:
         width = int(column.data.max()) + 1
         keys = row * width + spread(column, row.size).data.astype(np.intp)
         if np.unique(keys).size < keys.size:
             keys, place = np.unique(keys, return_inverse=True)
             added = scatter(weight, place, keys.size, row.size)
-            return Affine(links[0].size, keys // width, const(keys % width), added)
+            link = Affine(links[0].size, keys // width, const(keys % width), added)
+            return link.only(~_cancelled(weight, place))
     order = np.argsort(row, kind="stable")
-    return Affine(links[0].size, row[order], gather(column, order), gather(weight, order))
+    weight = gather(fixed, order) * gather(rest, order)
+    return Affine(links[0].size, row[order], gather(column, order), weight)
+
+
+def _cancelled(terms: Node, place: Array) -> Array:
+    """Which sums of `terms` are always zero, as where differences are summed up again.
+
+    An analytic function that is zero at a random point is zero everywhere.
+    """
+    inner = {node.op for node in ancestry([terms]) if node.args} - {fn.exp, fn.sigmoid, fn.softplus}
+    if not all(op.linear or op.bilinear or isinstance(op, fn.Power) for op in inner):
+        return np.zeros(place.max() + 1, bool)
+    rng, sources = np.random.default_rng(0), sorted(terms.sources, key=lambda x: x.serial)
+    (found,) = substitute([terms], {x: rng.uniform(0.1, 0.9, x.size) for x in sources})
+    values = spread(found, place.size).data
+    return np.abs(np.bincount(place, values)) < _ROUNDING * np.bincount(place, np.abs(values))
 
 
 def _looked_up(table: Affine, index: Node) -> Affine:

@@ -21,13 +21,15 @@ from pplkit.graph.ops.moves import gather
 from pplkit.graph.rewrite import in_each_case, substitute
 from pplkit.numerics.arrays import Array
 from pplkit.structure.analysis import Structure
+from pplkit.structure.basis import Basis
 from pplkit.structure.conditionals import Conjugate, NormalBlock, coefficients
 from pplkit.structure.dependence import pattern, rows_of_term, support
-from pplkit.structure.elimination import Factorisation, Precision, covariance_by_row, covariances
+from pplkit.structure.elimination import Factorisation, Precision
 from pplkit.structure.families import Family
 from pplkit.structure.labels import MAX_CASES, log_normaliser
 from pplkit.structure.links import LinkError, affine_link, blocked_by, power_link
 from pplkit.structure.pieces import Piece
+from pplkit.structure.roots import covariance_by_row, covariances
 
 # The precision of a normal factor that starts concentrated about a value.
 _SHARP = 1e12
@@ -118,7 +120,7 @@ class MeanField:
         normal = [v for v, c in structure.conditionals.items() if isinstance(c, NormalBlock)]
         self._memo: dict[Node, Node] = {}
         try:
-            self._alone = {v: NormalBlock([v], self.pieces) for v in normal}
+            self._alone = {v: self._block([v]) for v in normal}
             for v, conditional in structure.conditionals.items():
                 self.beliefs[v.node] = (
                     FamilyBelief(conditional)
@@ -131,6 +133,12 @@ class MeanField:
             raise _refusal(
                 ", ".join(v.name for v in normal), f"its expectation involves {error}"
             ) from error
+
+    def _block(self, variables: list[Variable]) -> NormalBlock:
+        """In the variables' own elements, of which the beliefs are."""
+        if constrained := [v.name for v in variables if v.transform]:
+            raise _refusal(constrained[0], "its sum is held at zero")
+        return NormalBlock(variables, self.pieces, Basis.plain(variables), widest=np.inf)
 
     def _all_pieces(self) -> list[tuple[Piece, str]]:
         found = []
@@ -227,7 +235,7 @@ class MeanField:
         """Of two terms affine in a normal: their product at its mean, plus their covariance."""
         assert isinstance(belief, NormalBelief)
         x = belief.variable.node
-        left, right = (affine_link(side, {x: 0}).widened(size) for side in (a, b))
+        left, right = (affine_link(side, x).widened(size) for side in (a, b))
         a, b = substitute([a, b], {x: belief.mean})
         return self.expect(
             a * b + covariance_by_row(left, right, belief.precision, belief.covariance)
@@ -245,9 +253,9 @@ class MeanField:
         # Solving for a block's means together has the same fixed point, and gets there sooner.
         for block in self.structure.normal_blocks:
             normal = block.variables
-            joint = NormalBlock(normal, self.pieces) if len(normal) > 1 else self._alone[normal[0]]
+            joint = self._block(normal) if len(normal) > 1 else self._alone[normal[0]]
             precision = replace(joint.precision, values=self.expect(joint.precision.values))
-            means = joint.split(Factorisation(precision).solve(self.expect(joint.shift)))
+            means = joint.basis.values(Factorisation(precision).solve(self.expect(joint.shift)))
             precisions = [self.expect(self._alone[v].precision.values) for v in normal]
             state = [x for v in normal for x in self.beliefs[v.node].state]
             update(state, [node for pair in zip(means, precisions, strict=True) for node in pair])

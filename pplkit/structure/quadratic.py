@@ -4,21 +4,17 @@ It reads the graph and knows no distribution, so a random walk, a CAR prior and 
 all one to it.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from pplkit.graph.derivatives import gradient
 from pplkit.graph.node import Node, ancestry, const
 from pplkit.graph.ops import elementwise as fn
-from pplkit.graph.ops.matrices import Solve
-from pplkit.graph.ops.moves import Take
 from pplkit.graph.rewrite import cut_at, rebuilt, substitute
-from pplkit.structure.links import Affine, affine_link
+from pplkit.structure.links import LinkError, keeps_affine
 from pplkit.structure.pieces import Piece
 
-# The square of a sum of more elements than this, as in a soft sum to zero, would fill too much of
-# a sparse precision matrix.
-_MAX_FILLED = 64
+_MAX_PREDICTORS = 16
 
 
 @dataclass(frozen=True)
@@ -53,17 +49,15 @@ def affine_nodes(outputs: Sequence[Node], inputs: Collection[Node]) -> set[Node]
     varying, found = set(order), set(inputs)
     for node in order:
         varies = [arg in varying for arg in node.args]
-        if _keeps_affine(node, varies) and varying.intersection(node.args) <= found:
+        if keeps_affine(node, varies) and varying.intersection(node.args) <= found:
             found.add(node)
     return found
 
 
-def _keeps_affine(node: Node, varies: Sequence[bool]) -> bool:
-    if node.op is fn.switch or isinstance(node.op, Solve):
-        return not varies[0]
-    if isinstance(node.op, Take):
-        return not varies[1]
-    return node.op.linear or (node.op.bilinear and not all(varies))
+def require_few(predictors: Sequence[Predictor]) -> None:
+    """Each pair costs a second derivative of the likelihood, and an unrolled loop has hundreds."""
+    if len(predictors) > _MAX_PREDICTORS:
+        raise LinkError(f"more than {_MAX_PREDICTORS} predictors")
 
 
 def decompose(logp: Node, inputs: Collection[Node]) -> Decomposition:
@@ -88,12 +82,6 @@ def decompose(logp: Node, inputs: Collection[Node]) -> Decomposition:
     settled = set(symbols.values()) - {p.symbol for p in predictors}
     (rest,) = substitute([cut], dict.fromkeys(settled, 0.0))
     return Decomposition(pieces, predictors, rest, is_cut_off)
-
-
-def wide_row(piece: Piece, offsets: Mapping[Node, int]) -> Affine | None:
-    """The link to what a piece squares, if that is one long sum."""
-    link = affine_link(piece.arg, offsets) if piece.size == 1 and piece.other is piece.arg else None
-    return link if link and link.row.size > _MAX_FILLED else None
 
 
 def _past_guard(node: Node, args: Sequence[Node]) -> Node | None:

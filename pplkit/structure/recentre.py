@@ -17,6 +17,7 @@ import numpy as np
 
 from pplkit.density.coordinates import Holding
 from pplkit.density.interface import LogDensity, Target
+from pplkit.density.model import Density
 from pplkit.density.target import GraphTarget
 from pplkit.density.variable import Variable
 from pplkit.graph.concavity import is_concave
@@ -33,13 +34,13 @@ _DOWN_A_FUNNEL = 30
 
 
 class Recentred(GraphTarget):
-    """The whole posterior, with the coordinates marked `inner` standardised given the others.
+    """The density `joint`, with the coordinates marked `inner` standardised given the others.
 
     `effects_node` is what those coordinates stand for, in the model's own.
     """
 
     def __init__(self, surrogate: Surrogate, sites: Sequence[Array], start: Array) -> None:
-        joint = surrogate.joint
+        self.joint = joint = surrogate.joint
         self.effects: list[Variable] = surrogate.effects
         self.inner = joint.mask(self.effects)
         self._frozen = dict(zip(surrogate.sites, sites, strict=True))
@@ -87,7 +88,7 @@ class Recentred(GraphTarget):
 
     @cached_property
     def is_concave_in_effects(self) -> bool:
-        graph = Holding(self._surrogate.joint, ~self.inner, self.start).graph
+        graph = Holding(self.joint, ~self.inner, self.start).graph
         return graph is not None and is_concave(graph.logp)
 
     def _with_inner(self, program: Program, points: Array) -> Array:
@@ -108,16 +109,20 @@ class _Section(Holding):
     graph = None
 
 
-def recentred(joint: GraphTarget, effects: Sequence[Variable], most: float) -> Recentred | None:
+def recentred(
+    density: Density, joint: GraphTarget, effects: Sequence[Variable], most: float
+) -> Recentred | None:
     """None if a funnel is left, or the precision is singular or takes more work than `most`."""
     try:
-        surrogate = Surrogate(joint, effects, most)
+        surrogate = Surrogate(density, joint, effects, most)
+        sites, point = fitted_sites(surrogate)
+        scales = joint.transformed & ~joint.mask(effects)
+        if (np.abs(point - joint.start)[scales] > _DOWN_A_FUNNEL).any():
+            return None
+        if surrogate.is_incomplete:
+            inputs, values = [*joint.inputs, *surrogate.sites], [*joint.split(point[None]), *sites]
+            surrogate.mend_root(dict(zip(inputs, values, strict=True)))
     except LinkError:
-        return None
-    sites, point = fitted_sites(surrogate)
-    if (
-        np.abs(point - joint.start)[joint.transformed & ~joint.mask(effects)] > _DOWN_A_FUNNEL
-    ).any():
         return None
     target = Recentred(surrogate, sites, point)
     return target if np.isfinite(target.at(target.start)) else None

@@ -7,6 +7,7 @@ Modes, tails and importance weights are all easier to judge there.
 """
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -22,14 +23,21 @@ from pplkit.graph.rewrite import substitute
 from pplkit.numerics.arrays import Array
 from pplkit.structure.analysis import structure_of
 from pplkit.structure.collapse import Collapsed, collapsed_of
+from pplkit.structure.conditionals import Conjugate
 from pplkit.structure.effects import gaussian_effects
+from pplkit.structure.elimination import Factorisation
 from pplkit.structure.labels import Labels, enumerated, log_normaliser
+from pplkit.structure.links import LinkError
 from pplkit.structure.recentre import Recentred, recentred
 
 # Collapsing may cost this much work in each evaluation, or this many times the joint density's.
 _CHEAP, _DEARER = 3e4, 30
 # Removing a funnel is worth this much, a few milliseconds.
 _FOR_EFFECTS = 1e7
+# The share of a matrix's entries that makes it sparse.
+_SPARSE = 0.3
+# The most coordinates of a hierarchy that suit weights, and the factor that makes a gradient dear.
+_FEW_ENOUGH_TO_WEIGH, _DEARER_GRADIENT = 24, 2
 
 
 class Reduced:
@@ -53,15 +61,39 @@ class Reduced:
     def _simplest(self) -> GraphTarget:
         density, joint = self.density, self.density.target
         self.effects = gaussian_effects(density)
-        collapsed = collapsed_of(structure_of(density))
         most = max(_CHEAP, _DEARER * joint.work, _FOR_EFFECTS * bool(self.effects))
-        usable = collapsed.conditionals and collapsed.target.work <= most
+        if fills_in(density):
+            return self._recentred(most) or joint
+        collapsed = collapsed_of(structure_of(density))
+        usable = collapsed.conditionals and collapsed.work <= most
         usable = usable and np.isfinite(collapsed.target.at(collapsed.target.start))
         left = [v for v in self.effects if v.size > 1 and not (usable and v in collapsed.owner)]
-        if left and (target := recentred(joint, self.effects, most)):
+        if left and (target := self._recentred(most)):
             return target
         self.collapsed = collapsed if usable else None
         return collapsed.target if usable else joint
+
+    def _recentred(self, most: float) -> Recentred | None:
+        """Effects of other families, such as Gamma frailties, are integrated out first."""
+        density, structure = self.density, structure_of(self.density)
+        scales = {x for v in self.effects for x in structure.prior(v).sources}
+        others = [
+            conditional
+            for v, conditional in structure.conditionals.items()
+            if isinstance(conditional, Conjugate) and v.size > 1 and v.node not in scales
+        ]
+        if others:
+            collapsed = Collapsed(structure, others)
+            if target := recentred(density, collapsed.target, self.effects, most):
+                self.collapsed = collapsed
+                return target
+        return recentred(density, density.target, self.effects, most)
+
+    def without_recentring(self) -> "Reduced":
+        """The same density, in its variables' own coordinates."""
+        plain = copy(self)
+        plain.target = self.target.joint if isinstance(self.target, Recentred) else self.target
+        return plain
 
     @property
     def is_hierarchy(self) -> bool:
@@ -71,6 +103,16 @@ class Reduced:
         prior = self.collapsed.structure.prior
         learnt = sum(v.size for v in self.collapsed.owner if len(prior(v).sources) > 1)
         return bool(self.effects or learnt > 1) and self.target.dim > 0
+
+    @property
+    def suits_weights(self) -> bool:
+        """Whether importance sampling is likely to be done sooner than chains."""
+        return not self.is_hierarchy or self.target.dim <= _FEW_ENOUGH_TO_WEIGH
+
+    @property
+    def is_dear(self) -> bool:
+        """Whether NUTS should first try the model as written."""
+        return self.target.work > _DEARER_GRADIENT * self.density.target.work
 
     def _without_labels(self) -> GraphTarget:
         density = self.density
@@ -95,10 +137,11 @@ class Reduced:
     def complete(self, points: Array, rng: Any) -> list[Array]:
         """Every variable's natural values, those that are not kept drawn given `points`."""
         density, target = self.density, self.target
+        points = target.to_model(points)
         if self.collapsed:
             return self.collapsed.complete(points, rng)
         if not self.labels:
-            return density.natural(target.to_model(points))
+            return density.natural(points)
         drawn = {labels.variable: labels.draw() for labels in self.labels}
         nodes = density.unconstrained(
             [drawn.get(v, v.node) for v in density.variables], target.variables
@@ -114,14 +157,28 @@ class Reduced:
 
     def centre(self, point: Array) -> Array:
         """All free coordinates, those that were integrated out at their conditional centre."""
+        point = self.target.to_model(point[None])[0]
         if not self.collapsed:
-            return self.target.to_model(point[None])[0]
+            return point
         outputs = [
             (self.collapsed.centres.get(v.node, v.node), v.size) for v in self.density.variables
         ]
         whole = self.density.free(self.collapsed.evaluate(outputs, point[None]))[0]
         whole[self.kept] = point
         return whole
+
+
+@cached
+def fills_in(density: Density) -> bool:
+    """Whether large crossed effects make a sparse block too dear to integrate out at each scale."""
+    for block in structure_of(density).normal_blocks:
+        is_sparse = block.precision.keys.size < _SPARSE * block.dim**2
+        if is_sparse and block.dim**3 > _FOR_EFFECTS and gaussian_effects(density):
+            try:
+                Factorisation(block.precision, max(_FOR_EFFECTS, _DEARER * density.target.work))
+            except LinkError:
+                return True
+    return False
 
 
 @cached

@@ -58,6 +58,6 @@ WHOLE_SUPPORT = {
     "Dirichlet": ("SimplexTransform",),
     "Gamma": ("LogTransform", "LogExpM1"),
     "InverseGamma": ("LogTransform", "LogExpM1"),
-    "Normal": (),
+    "Normal": ("ZeroSumTransform",),
     "Wishart": ("CholeskyCovTransform",),
 }

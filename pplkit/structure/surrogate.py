@@ -6,26 +6,37 @@ and of a scale, are taken to share their rows.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache, cached_property
 
 import numpy as np
+from scipy.sparse.linalg import LinearOperator, eigsh
 
+from pplkit.density.model import Density
 from pplkit.density.target import GraphTarget
 from pplkit.density.variable import Variable
 from pplkit.graph.derivatives import gradient
-from pplkit.graph.node import Node, const, symbol, work_of
+from pplkit.graph.evaluators.program import Program
+from pplkit.graph.node import Node, const, symbol
 from pplkit.graph.ops import elementwise as fn
-from pplkit.graph.ops.linear import scatter
-from pplkit.graph.ops.moves import concat, parts_of
+from pplkit.graph.ops.moves import concat
 from pplkit.graph.rewrite import substitute
-from pplkit.structure.curvature import curvature, curvature_work
-from pplkit.structure.elimination import UNSOUND, Factorisation, Precision, Updated
-from pplkit.structure.links import LinkError, affine_link
+from pplkit.numerics.arrays import Array
+from pplkit.structure.basis import Basis
+from pplkit.structure.curvature import precision_of
+from pplkit.structure.effects import with_normal_priors
+from pplkit.structure.elimination import UNSOUND, Factorisation
+from pplkit.structure.links import LinkError
 from pplkit.structure.pieces import Piece
-from pplkit.structure.quadratic import Predictor, decompose, wide_row
+from pplkit.structure.quadratic import Predictor, decompose, require_few
+from pplkit.structure.roots import Updated, iterated, root_of
 
-# Each predictor costs a second derivative of the likelihood, and an unrolled loop has hundreds.
-_MAX_PREDICTORS = 16
+# Steps of conjugate gradients for the mean, where the factorisation is incomplete.
+_ITERATIONS = 8
+# They take this work for each entry. With more entries than this for each effect they also converge
+# well, and replace a dearer factorisation.
+_ITERATED_WORK, _LINKED = 100, 10
+# Such a root is mended in at most this many directions, found to this accuracy: those where the
+# precision lacks more than the first of these shares of it. Past the second, all are too few.
+_MOST_MENDED, _ACCURACY, _NARROW, _FAR_TOO_NARROW = 12, 1e-4, 0.5, 0.9
 
 
 def moving_slope(predictor: Predictor, joint: GraphTarget) -> Node:
@@ -38,25 +49,36 @@ class Surrogate:
 
     Those are, for each of `groups` in turn, every predictor's centre, every h, and W's lower
     triangle. To h is added the slope at the centres, which follows the other variables. It
-    raises `LinkError` if factorising its precision would take more work than `most`.
+    raises `LinkError` if even an incomplete factorisation would take more work than `most`.
     """
 
-    def __init__(self, joint: GraphTarget, effects: Sequence[Variable], most: float) -> None:
-        self.joint, self.effects, self._most = joint, list(effects), most
-        self.inputs = [v.free for v in effects]
-        self.dim = sum(x.size for x in self.inputs)
+    def __init__(
+        self, density: Density, joint: GraphTarget, effects: Sequence[Variable], most: float
+    ) -> None:
+        self.joint = joint
+        self.effects, self._basis = list(effects), Basis.sparing(density, effects, free=True)
+        self.inputs, self.dim = self._basis.inputs, self._basis.dim
         self.x = concat([(x, x.size) for x in self.inputs])
-        found = decompose(joint.node, self.inputs)
-        if len(found.predictors) > _MAX_PREDICTORS:
-            raise LinkError(f"more than {_MAX_PREDICTORS} predictors")
+        logp = with_normal_priors(density, effects) if joint is density.target else joint.node
+        found = decompose(logp, self.inputs)
+        require_few(found.predictors)
         lengths = dict.fromkeys(p.node.size for p in found.predictors)
         self.groups = [[p for p in found.predictors if p.node.size == n] for n in lengths]
         self._centres = {p.symbol: symbol("centre", p.node.size) for p in found.predictors}
         self.sites: list[Node] = []
         pieces = [*found.pieces, *(piece for group in self.groups for piece in self._sites(group))]
-        self.root = self._root([piece for piece in pieces if piece.statistic == "product"])
+        self.precision = precision_of(pieces, self._basis, most)
         slopes = gradient([(piece.total(), const(1)) for piece in pieces], self.inputs)
-        self._slope = concat([(s, x.size) for s, x in zip(slopes, self.inputs, strict=True)])
+        shift = self._basis.pulled_back(substitute(slopes, dict.fromkeys(self.inputs, 0.0)))
+        entries = self.precision.keys.size
+        whole = min(most, _ITERATED_WORK * entries) if entries > _LINKED * self.dim else most
+        try:
+            self.root, self.is_incomplete = root_of(Factorisation(self.precision, whole)), False
+            self._mean = self.root.solve(shift)
+        except LinkError:
+            self.is_incomplete = True
+            self.root = root_of(Factorisation(self.precision, most, incomplete=True))
+            self._mean = iterated(self.precision, self.root, shift, _ITERATIONS)
 
     def _sites(self, group: Sequence[Predictor]) -> Iterator[Piece]:
         size = group[0].node.size
@@ -71,44 +93,35 @@ class Surrogate:
                 if b.symbol in a.slope.sources:
                     yield Piece(size, w * (-0.5 if a is b else -1.0), "product", a.node, b.node)
 
-    def _root(self, products: Sequence[Piece]) -> Factorisation | Updated:
-        starts = np.cumsum([0] + [x.size for x in self.inputs]).tolist()
-        offsets, parts, wide = dict(zip(self.inputs, starts, strict=False)), [], []
-        link = cache(lambda node, size: affine_link(node, offsets).widened(size))
-        for piece in products:
-            if a := wide_row(piece, offsets):
-                row = scatter(a.weight, a.column, self.dim, a.row.size)
-                wide.append(row * (-2.0 * piece.weight) ** 0.5)
-            else:
-                sides = link(piece.arg, piece.size), link(piece.other, piece.size)
-                self._require_affordable(curvature_work(*sides))
-                parts.append(curvature(*sides, piece.weight, self.dim))
-        root: Factorisation | Updated = Factorisation(Precision.of(self.dim, parts))
-        for row in wide:
-            root = Updated(root, row, self.dim)
-        self._require_affordable(work_of([root.log_determinant]))
-        return root
-
-    def _require_affordable(self, work: float) -> None:
-        if work > self._most:
-            raise LinkError("a precision too dear to factorise")
-
-    @cached_property
-    def _mean(self) -> Node:
-        (shift,) = substitute([self._slope], dict.fromkeys(self.inputs, 0.0))
-        return self.root.coloured(self.root.whitened(shift))
-
     def at(self, u: Node) -> dict[Node, Node]:
         """Each effect, where the standardised coordinates are `u`."""
-        parts = parts_of(self._mean + self.root.coloured(u), [x.size for x in self.inputs])
-        return dict(zip(self.inputs, parts, strict=True))
+        values = self._basis.values(self._mean + self.root.coloured(u))
+        return dict(zip(self.inputs, values, strict=True))
 
     @property
     def standardised(self) -> Node:
         """The inverse of `at`."""
-        return -self.root.whitened(self._slope)
+        return self.root.standardised(self._basis.coordinates() - self._mean)
 
     def over_u(self, effects: Mapping[Node, Node]) -> Node:
         """The joint log density at effects that `at` gave, with that map's Jacobian."""
-        logp = substitute([self.joint.node], effects)[0] - 0.5 * self.root.log_determinant
+        log_jacobian = self._basis.log_volume - 0.5 * self.root.log_determinant
+        logp = substitute([self.joint.node], effects)[0] + log_jacobian
         return fn.switch(fn.lt(UNSOUND, self.root.soundness), logp, -np.inf)
+
+    def mend_root(self, values: Mapping[Node, Array]) -> None:
+        """Widen an incomplete root where it is far too narrow, at these sites and scales.
+
+        Crossed factors leave it so in one direction each: where one rises and another falls.
+        """
+        u = symbol("u", self.dim)
+        kept = self.root.whitened(self.precision.times(self.root.coloured(u)))
+        program = Program([u], [(substitute([u - kept], values)[0], self.dim)])
+        lost = LinearOperator((self.dim, self.dim), lambda x: program(x.reshape(1, -1))[0][0])
+        start = np.random.default_rng(0).standard_normal(self.dim)
+        shares, directions = eigsh(lost, _MOST_MENDED, v0=start, tol=_ACCURACY)
+        if shares.min() > _FAR_TOO_NARROW:
+            raise LinkError("an incomplete factorisation that is poor in many directions")
+        for share, direction in zip(shares, directions.T, strict=True):
+            if _NARROW < share < 1:
+                self.root = Updated(self.root, const(direction * share**0.5), self.dim, -1.0)

@@ -13,6 +13,7 @@ from pplkit.numerics.arrays import Array
 from pplkit.structure.analysis import Structure
 from pplkit.structure.conditionals import Conditional, NormalBlock
 from pplkit.structure.dependence import blanket, locality
+from pplkit.structure.indicators import flipped
 from pplkit.structure.labels import enumerated
 from pplkit.structure.links import LinkError
 
@@ -57,6 +58,9 @@ def updates(structure: Structure) -> list[Draw | Slice]:
             steps.append(Draw([v], [gather(both, places)]))
         if sets is None:
             steps.append(_slice(structure, v))
+        for block in structure.normal_blocks:
+            if flips := flipped(structure, v, block):
+                steps += [Draw([v], [flips]), Draw(block.variables, block.draw())]
     done = set(density.discrete)
     for conditional in _conditionals(structure):
         steps.append(Draw(conditional.variables, conditional.draw()))

@@ -99,9 +99,9 @@ def compare(
     model : pm.Model, optional
         By default, that of the enclosing `with` block.
     methods : list of str, or dict, optional
-        From "exact", "laplace", "laplace_natural", "advi", "advi_fullrank", "cavi", "gibbs" and
-        "nuts"; by default all. A dict maps labels to such names, to finished fits, or to anything
-        that `check` takes.
+        From "exact", "laplace", "laplace_natural", "nested_laplace", "advi", "advi_fullrank",
+        "cavi", "gibbs" and "nuts"; by default all, but "nested_laplace" only for a hierarchy. A
+        dict maps labels to such names, to finished fits, or to anything that `check` takes.
     reference : dict, Fit or str, optional
         A closed form as frozen SciPy distributions by variable, a fit, or a method. For other
         variables, and by default, it is `exact`, else NUTS, else whatever `fit` trusts.
@@ -120,7 +120,7 @@ def compare(
         If there is no posterior to compare with.
     """
     run = Run.of(model, random_seed, draws, var_names)
-    wanted = _wanted(methods)
+    wanted = _wanted(run, methods)
     thresholds = _thresholds(run, tails or {})
     given = _given(run, reference)
     fits: dict[str, Fit] = {}
@@ -161,9 +161,9 @@ def _is_name(method: Any) -> bool:
     return (isinstance(method, str) and not method.endswith(".nc")) or inspect.isfunction(method)
 
 
-def _wanted(methods: Any) -> dict[str, Any]:
+def _wanted(run: Run, methods: Any) -> dict[str, Any]:
     if methods is None:
-        methods = NAMED
+        methods = [name for name in NAMED if METHODS[name].is_telling(run.density)]
     if not isinstance(methods, Mapping):
         listed = [methods] if isinstance(methods, str) else methods
         methods = {m.method if isinstance(m, Fit) else getattr(m, "__name__", m): m for m in listed}

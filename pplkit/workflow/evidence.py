@@ -3,24 +3,16 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from arviz_stats.base import array_stats
-from scipy import optimize, special
 
 from pplkit.density.model import Density
 from pplkit.density.prior import cut_by_transform, improper
 from pplkit.errors import InputError, NotApplicableError
+from pplkit.methods.bridge import bridge
 from pplkit.methods.registry import METHODS
 from pplkit.methods.run import Run, Seed, generator
-from pplkit.numerics.normal import Normal
-from pplkit.numerics.proposal import Proposal
 from pplkit.results.fit import Evidence, Fit
-from pplkit.structure.reduced import reduced_of
 from pplkit.workflow.fit import run_fit
 
-# Bridge sampling uses at most this many draws, and is refused past this error in the log.
-_MAX_BRIDGE_DRAWS, _MAX_ERROR = 20_000, 0.3
-# Its root lies within this of the median log ratio, and is found to this accuracy.
-_BRACKET, _ACCURACY = 1000, 1e-10
 # A refit for its evidence aims at this many times less Monte Carlo error than usual.
 _PRECISION = 2
 _OVERFLOW = 700  # the log of about the largest float
@@ -98,54 +90,7 @@ def evidence(fit: Fit, *, random_seed: Seed = 0) -> Evidence:
         raise NotApplicableError(
             f"The evidence needs a trusted fit, and this {fit.method} fit is {fit.verdict}."
         )
-    return fit.evidence or _bridge(fit, generator(random_seed))
-
-
-def _bridge(fit: Fit, rng: np.random.Generator) -> Evidence:
-    """Between the posterior and a Student t that is fitted to the first half of each chain."""
-    density, draws = fit.source.density, fit.source.sample.require_all("Bridge sampling")
-    reduced = reduced_of(density)
-    target = reduced.target
-    if not reduced.is_marginal:
-        names = ", ".join(v.name for v in density.discrete)
-        raise NotApplicableError(
-            f"Bridge sampling needs to sum out {names}, whose elements depend on each other."
-        )
-    if not target.dim:
-        return Evidence(target.at(np.empty(0)), 0.0, "closed form")
-    points = reduced.coordinates(draws.free).reshape(draws.chains, -1, target.dim)
-    points = points[:, :: max(1, len(draws) // _MAX_BRIDGE_DRAWS)]
-    first, second = (half.reshape(-1, target.dim) for half in np.array_split(points, 2, axis=1))
-    sd, shrink = first.std(axis=0), target.dim / (target.dim + len(first))
-    correlation = np.atleast_2d(np.corrcoef(first.T)) * (1 - shrink) + shrink * np.eye(target.dim)
-    proposal = Proposal(
-        [Normal(first.mean(axis=0), sd[:, None] * np.linalg.cholesky(correlation))], [1]
-    )
-    proposed = proposal.draw(len(second), rng, even=False)
-    ours, theirs = (target.logp(x) - proposal.logpdf(x) for x in (second, proposed))
-
-    def sides(log_evidence: float) -> tuple[np.ndarray, np.ndarray]:
-        return special.expit(log_evidence - ours), special.expit(theirs - log_evidence)
-
-    centre = float(np.median(ours))
-    value = optimize.brentq(
-        lambda z: np.mean(np.subtract(*sides(z))),
-        centre - _BRACKET,
-        centre + _BRACKET,
-        xtol=_ACCURACY,
-    )
-    from_chains, from_proposal = sides(value)
-    ess = array_stats.ess(from_chains.reshape(draws.chains, -1), method="mean")
-    error = np.sqrt(
-        from_chains.var() / ess / from_chains.mean() ** 2
-        + from_proposal.var() / len(theirs) / from_proposal.mean() ** 2
-    )
-    if not error < _MAX_ERROR:
-        raise NotApplicableError(
-            "The posterior is too far from normal for bridge sampling. Take more draws, or "
-            "reparameterise."
-        )
-    return Evidence(float(value), float(error), "bridge sampling")
+    return fit.evidence or bridge(fit.source.sample, generator(random_seed))
 
 
 def bayes_factor(a: Fit, b: Fit, *, random_seed: Seed = 0) -> BayesFactor:

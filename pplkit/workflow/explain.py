@@ -15,7 +15,7 @@ from pplkit.structure.analysis import structure_of
 from pplkit.structure.labels import enumerated
 from pplkit.structure.recentre import Recentred
 from pplkit.structure.reduced import reduced_of
-from pplkit.workflow.plan import later_routes
+from pplkit.workflow.plan import first_routes, later_routes
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,8 +89,8 @@ def explain(model: pm.Model | None = None, *, show: bool | None = None) -> Expla
         except NotApplicableError as error:
             rows.append((False, str(error)))
     methods = pd.DataFrame(rows, pd.Index(list(ways), name="method"), ["applies", "how"])
-    later = (route.name for route in later_routes(density) if not route.is_retry)
-    plan = (*["exact"] * bool(methods.applies["exact"]), *later)
+    routes = first_routes(density) * bool(methods.applies["exact"]) + later_routes(density)
+    plan = tuple(route.name for route in routes if not route.retry_below)
     found = Explanation(variables, methods, _block(density), plan)
     if not hasattr(sys, "ps1") if show is None else show:
         print(found)

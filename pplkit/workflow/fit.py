@@ -15,13 +15,11 @@ from pplkit.methods.registry import METHODS, NAMED
 from pplkit.methods.run import Names, Run, Seed
 from pplkit.numerics.arrays import TINY
 from pplkit.results.fit import Attempt, Fit, NoTrustedFitError
-from pplkit.workflow.plan import Route, later_routes
+from pplkit.workflow.plan import Route, first_routes, later_routes
 
 DEFAULT_BUDGET = 600.0
 # A route may take this share of the time that is left, if another comes after it.
 _SHARE = 0.8
-# With this share of divergences the chains are hitting a wall, and not a tight curve.
-_WALLED = 0.2
 
 
 def fit(
@@ -117,7 +115,7 @@ def run_fit(run: Run, budget: float | None = DEFAULT_BUDGET) -> Fit:
 
 def _without_advice(outcome: str) -> str:
     """A method ends by naming others to use, which `fit` goes on to try by itself."""
-    return re.sub(r"(; use| Use) pk\.(fit|gibbs|nuts|exact)\b.*$", "", outcome)
+    return re.sub(r"(; use| Use|, or use) pk\.(fit|gibbs|nuts|exact)\b.*$", "", outcome)
 
 
 def method_named(name: object) -> Callable[[Run], Fit]:
@@ -132,19 +130,19 @@ def method_named(name: object) -> Callable[[Run], Fit]:
 
 def _routes(run: Run, outcomes: list[Fit | None]) -> Iterator[tuple[Route, bool]]:
     """Each with whether another may follow. `outcomes` grows by one for each that is taken."""
-    yield Route("exact", METHODS["exact"]), True
+    yield from ((route, True) for route in first_routes(run.density.instead or run.density))
     routes = later_routes(run.density.instead or run.density)
     for route in routes:
-        if not route.is_retry or _needs_smaller_steps(outcomes[-1]):
+        if not route.retry_below or _needs_smaller_steps(outcomes[-1], route.retry_below):
             yield route, route is not routes[-1]
 
 
-def _needs_smaller_steps(fit: Fit | None) -> bool:
+def _needs_smaller_steps(fit: Fit | None, most_divergent: float) -> bool:
     if fit is None or not fit.checks["other modes"].passed:
         return False
     divergences = fit.checks["divergences"]
     stuck = any(check.name == "R-hat" and not check.passed for check in fit.checks)
-    return divergences.value <= _WALLED and (stuck or not divergences.passed)
+    return divergences.value <= most_divergent and (stuck or not divergences.passed)
 
 
 def _shortfall(fit: Fit) -> float:

@@ -10,40 +10,53 @@ from pplkit.methods.nuts import run_nuts
 from pplkit.methods.registry import METHODS, Method
 from pplkit.structure.analysis import structure_of
 from pplkit.structure.recentre import Recentred
-from pplkit.structure.reduced import reduced_of
+from pplkit.structure.reduced import fills_in, reduced_of
 
-# In a hierarchy with more coordinates than this, chains are done sooner than importance weights.
-_FEW_ENOUGH_TO_WEIGH = 24
 # Slice steps, one coordinate at a time, suit this share of a model but not its main body.
 _SLICED_SHARE = 1 / 3
 # The tuning draws and target acceptance of each try at NUTS.
 _NUTS_SETTINGS = (500, 0.85), (1000, 0.95), (2000, 0.99)
-# If recentring makes a gradient this many times dearer, NUTS first tries without it.
-_DEARER = 2
+# With the first share of divergences the chains are hitting a wall, and not a tight curve. With the
+# second they are in a funnel, which recentring removes.
+_WALLED, _NEARLY = 0.2, 0.01
 
 
 @dataclass(frozen=True)
 class Route:
-    """`is_retry` marks the route before it with smaller steps, which only some failures need."""
+    """With `retry_below`, it is the route before with smaller steps.
+
+    That is tried only if the chains were stuck or diverged, and in less than this share of steps.
+    """
 
     name: str
     method: Method
-    is_retry: bool = False
+    retry_below: float = 0.0
+
+
+def first_routes(density: Density) -> list[Route]:
+    """Those that need no `Reduced`, which a small model should not wait for."""
+    return [] if not density.discrete and fills_in(density) else [_named("exact")]
 
 
 def later_routes(density: Density) -> list[Route]:
     """For a model that `exact` has no answer for."""
     reduced = reduced_of(density)
-    weighs = not reduced.is_hierarchy or reduced.target.dim <= _FEW_ENOUGH_TO_WEIGH
-    first = [_named("importance")] * weighs
+    first = [_named("importance")] * reduced.suits_weights
     if density.discrete:
         return [*first, _named("gibbs")]
     if isinstance(reduced.target, Recentred):
         first.append(_named("split"))
-        if reduced.target.work > _DEARER * density.target.work:
+        if reduced.is_dear:
+            tune, accept = _NUTS_SETTINGS[1]
+            careful = _nuts(as_written=True, tune=tune, target_accept=accept)
             first.append(Route("nuts (as written)", _nuts(as_written=True)))
+            first.append(Route(f"nuts (as written, target_accept={accept})", careful, _NEARLY))
     nuts = [
-        Route(f"nuts (target_accept={accept})", _nuts(tune=tune, target_accept=accept), i > 0)
+        Route(
+            f"nuts (target_accept={accept})",
+            _nuts(tune=tune, target_accept=accept),
+            _WALLED * (i > 0),
+        )
         for i, (tune, accept) in enumerate(_NUTS_SETTINGS)
     ]
     sliced = sum(v.free.size for v in structure_of(density).reasons)

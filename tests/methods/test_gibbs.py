@@ -4,7 +4,7 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 from helpers import QUIET, built, eight_schools
-from scipy import stats
+from scipy import special, stats
 from zoo import ZOO
 
 import pplkit as pk
@@ -130,3 +130,26 @@ def test_only_var_names_are_stored():
 def test_too_many_draws_are_refused_at_once():
     with pytest.raises(pk.TooLargeError, match="var_names"):
         pk.gibbs(eight_schools(), draws=10**8)
+
+
+@pytest.mark.parametrize("form", ["product", "two scales"])
+def test_indicators_are_flipped_in_pairs(form):
+    """Predictors 0 and 1 matter only together, and 2 and 3 are twins."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(60, 9))
+    x[:, [1, 3]] = x[:, [0, 2]] + [0.05, 0.01] * x[:, [1, 3]]
+    y, spike = rng.normal(x[:, :3] @ [20, -20, 2]), 0.01 * (form == "two scales")
+    with pm.Model():
+        z = pm.Bernoulli("z", 0.1, shape=9)
+        if spike:
+            b = pm.Normal("b", 0, pt.switch(z, 20, spike))
+        else:
+            b = z * pm.Normal("b", 0, 20, shape=9)
+        pm.Normal("y", x @ b, 1, observed=y)
+        fit = pk.gibbs(**QUIET)
+    cases = np.indices([2] * 9).reshape(9, -1).T
+    covs = (np.eye(60) + x * np.where(on, 20, spike) ** 2 @ x.T for on in cases)
+    fits = [stats.multivariate_normal.logpdf(y, cov=cov) for cov in covs]
+    assert fit.trusted
+    included = special.softmax(fits - np.log(9) * cases.sum(axis=1)) @ cases
+    np.testing.assert_allclose(fit["z"].mean(), included, atol=0.05)

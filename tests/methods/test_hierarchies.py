@@ -6,6 +6,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from clusters import by_quadrature, clusters
 from helpers import QUIET, built, eight_schools, error
 from scipy import special, stats
 
@@ -17,34 +18,6 @@ from pplkit.methods.split import run_split
 from pplkit.structure.recentre import Recentred
 
 
-def clusters(hits, centred, trials=3):
-    with pm.Model() as model:
-        mu, tau = pm.Normal("mu"), pm.HalfNormal("tau", 1.5)
-        if centred:
-            u = pm.Normal("u", mu, tau, shape=len(hits))
-        else:
-            u = pm.Deterministic("u", mu + tau * pm.Normal("z", shape=len(hits)))
-        pm.Binomial("y", trials, logit_p=u, observed=hits)
-    return model
-
-
-def by_quadrature(hits, trials=3):
-    """Gauss-Hermite for each cluster, on a grid of the mean and the scale."""
-    mu, tau = (x.ravel() for x in np.meshgrid(np.linspace(-3, 3, 90), np.arange(0.025, 7, 0.05)))
-    z, weights = np.polynomial.hermite_e.hermegauss(80)
-    u = mu[:, None] + tau[:, None] * z
-    joint = (
-        stats.binom.pmf(np.arange(trials + 1)[:, None, None], trials, special.expit(u)) * weights
-    )
-    each = joint.sum(axis=2)
-    w = special.softmax(np.log(each)[hits].sum(axis=0) - mu**2 / 2 - (tau / 1.5) ** 2 / 2)
-    first, second = (((joint * u**k).sum(axis=2) / each @ w)[hits] for k in (1, 2))
-    scales = {
-        n: (w @ x, np.sqrt(w @ x**2 - (w @ x) ** 2)) for n, x in {"mu": mu, "tau": tau}.items()
-    }
-    return scales | {"u": (first, np.sqrt(second - first**2))}
-
-
 @pytest.mark.parametrize("centred", [True, False])
 @pytest.mark.parametrize("spread", [0.1, 2])
 @pytest.mark.parametrize(("method", "name"), [(pk.fit, "split"), (pk.nuts, "nuts")])
@@ -53,7 +26,7 @@ def test_binary_data_in_small_clusters_however_they_are_written(method, name, sp
     hits = rng.binomial(3, special.expit(rng.normal(-0.5, spread, 40)))
     fit = method(clusters(hits, centred), **QUIET)
     assert (fit.method, fit.trusted) == (name, True)
-    assert error(fit, by_quadrature(hits)) < 0.1
+    assert error(fit, by_quadrature(hits)[0]) < 0.1
 
 
 def test_the_split_sampler_is_calibrated():

@@ -13,9 +13,10 @@ import pplkit as pk
 from pplkit.density.model import density_of
 from pplkit.graph.evaluators.program import Program
 from pplkit.graph.node import const, symbol
-from pplkit.structure.elimination import Factorisation, Precision, Updated
+from pplkit.structure.elimination import Factorisation, Precision
 from pplkit.structure.recentre import Recentred
 from pplkit.structure.reduced import reduced_of
+from pplkit.structure.roots import root_of
 
 N = 12
 TIME = np.arange(N)
@@ -76,8 +77,8 @@ def test_a_normal_likelihood_has_the_kriging_answer(kind):
     with pm.Model():
         pm.Normal("y", prior(pm.HalfNormal("sd")), 0.3, observed=CURVE)
         fit = pk.fit(**QUIET)
-    assert (fit.method == "exact") == (kind != "ZeroSumNormal")
-    assert error(fit, by_kriging(cov)) < (2e-3 if fit.method == "exact" else 0.1)
+    assert fit.method == "exact"
+    assert error(fit, by_kriging(cov)) < 2e-3
 
 
 def test_gibbs_and_cavi_see_a_walk_and_its_drift_as_one_block():
@@ -121,12 +122,14 @@ def test_a_factorisation_is_a_root_of_its_matrix(dim, share, updates, seed):
     lower = np.tril(rng.normal(size=(dim, dim)) * (rng.random((dim, dim)) < share), -1)
     matrix = lower + lower.T + np.diag(1 + np.abs(lower + lower.T).sum(1))
     keys = np.flatnonzero(np.tril(matrix))
-    root = Factorisation(Precision(dim, keys, const(matrix.ravel()[keys])))
-    for row in rng.normal(size=(updates, dim)):
-        root, matrix = Updated(root, const(row), dim), matrix + np.outer(row, row)
+    wide = rng.normal(size=(updates, dim))
+    precision = Precision(dim, keys, const(matrix.ravel()[keys]), list(map(const, wide)))
+    root, matrix = root_of(Factorisation(precision)), matrix + wide.T @ wide
     z = symbol("z", dim)
     outputs = [(root.coloured(z), dim), (root.whitened(z), dim), (root.log_determinant, 1)]
-    coloured, whitened, log_determinant = Program([z], outputs)(np.eye(dim))
+    outputs += [(root.standardised(z), dim), (precision.times(z), dim)]
+    coloured, whitened, log_determinant, transposed, itself = Program([z], outputs)(np.eye(dim))
+    np.testing.assert_allclose([transposed @ transposed.T, itself], [matrix, matrix], atol=1e-9)
     np.testing.assert_allclose(coloured.T @ coloured, np.linalg.inv(matrix), atol=1e-10)
     np.testing.assert_allclose(whitened, coloured.T, atol=1e-10)
     np.testing.assert_allclose(log_determinant, np.linalg.slogdet(matrix)[1], atol=1e-9)

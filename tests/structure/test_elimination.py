@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from pplkit.graph.evaluators.program import Program
 from pplkit.graph.node import const, symbol
-from pplkit.structure.elimination import Factorisation, Precision, covariances
+from pplkit.structure.elimination import Factorisation, Precision
+from pplkit.structure.roots import covariances
 
 
 @given(

@@ -237,12 +237,15 @@ def each_row(address: int, points: Array, out: Array) -> None:
 def log_density(dim: int, x: Array, slopes: Array, logp: Array, address: int) -> int:
     """For nutpie, from code whose results are the log density and then its gradient.
 
-    It takes a positive status to mean a point of zero density. A halted chain is told that of
-    every point, and so ends at once; a negative status would make nutpie panic aloud.
+    It takes a positive status to mean a point of zero density. A halted chain is given a
+    standard normal, which costs nothing; any other status can make nutpie panic aloud.
     """
     header = pointer(address, np.uint64)
     if header[op.HALTED]:
-        return 1
+        logp[0] = 0.0
+        for i in range(dim):
+            logp[0], slopes[i] = logp[0] - x[i] * x[i] / 2, -x[i]
+        return 0
     m = pointer(header[op.MEMORY], np.float64)
     results = pointer(header[op.MEMORY] + BYTES * header[op.RESULTS], np.float64)
     for i in range(dim):

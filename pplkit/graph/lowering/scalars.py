@@ -18,10 +18,9 @@ from pplkit.graph import backend
 from pplkit.graph.lowering import lower
 from pplkit.graph.lowering.delegate import is_real, perform
 from pplkit.graph.lowering.tensor import Tensor, broadcast, tensor
-from pplkit.graph.node import Node, Operand, const
+from pplkit.graph.node import Node, Operand
 from pplkit.graph.ops import elementwise as fn
-from pplkit.graph.ops.linear import fold
-from pplkit.graph.ops.moves import concat, gather
+from pplkit.graph.ops.linear import fold, running
 
 
 def is_true(x: Node) -> Node:
@@ -178,14 +177,7 @@ def reduction(apply: Any, x: Tensor) -> Any:
 
 
 def cumulative(apply: Any, x: Tensor) -> Any:
-    """In log n passes, each combining every element with the one 2**pass places before it."""
     if apply.op.axis is None:
         return NotImplemented
-    axis, out, step = apply.op.axis, x.node, 1
-    combine, neutral = (fn.mul, 1) if apply.op.mode == "mul" else (fn.add, 0)
-    position = np.indices(x.shape)[axis]
-    while step < x.shape[axis]:
-        padded = concat([(out, x.size), (const(neutral), 1)])
-        earlier = gather(padded, np.where(position >= step, np.roll(x.ids, step, axis), x.size))
-        out, step = combine(out, earlier), 2 * step
-    return Tensor(out, x.shape)
+    combine = fn.mul if apply.op.mode == "mul" else fn.add
+    return Tensor(running(combine, x.node, x.shape, apply.op.axis), x.shape)

@@ -182,6 +182,22 @@ def fold(function: fn.Function, x: Node, ids: Array) -> Node:
     return function(out, moves.gather(x, ids[:, -1])) if ids.shape[1] % 2 else out
 
 
+def running(function: fn.Function, x: Node, shape: tuple[int, ...], axis: int) -> Node:
+    """Cumulative sums or products, in passes that each reach twice as far back as the last."""
+    position, step = np.indices(shape)[axis].ravel(), 1
+    ids = np.arange(position.size)
+    while step < shape[axis]:
+        earlier = np.where(position >= step, np.roll(ids.reshape(shape), step, axis).ravel(), -1)
+        if function is fn.add:  # as a matrix, lest a sum be pushed down both sides of every pass
+            back = picking(earlier % ids.size, ids.size) * (earlier >= 0)[:, None]
+            x = linear(sparse.csr_array(back + sparse.eye_array(ids.size)), x)
+        else:
+            padded = moves.concat([(const(1), 1), (x, ids.size)])
+            x = function(x, moves.gather(padded, earlier + 1))
+        step *= 2
+    return x
+
+
 def _scale_columns(matrix: Matrix, factors: Array) -> Matrix:
     if not sparse.issparse(matrix):
         return matrix * factors

@@ -21,8 +21,9 @@ from pplkit.numerics.arrays import Array
 if TYPE_CHECKING:
     from pplkit.graph.evaluators.assembler import Assembler, Slot
 
-# The multiplications that one elementwise operation is worth in these ops.
-_SPEED = 4
+# The multiplications that one elementwise operation is worth in these ops, and the same for the
+# cube of a large Cholesky factor's side.
+_SPEED, _FACTORING_SPEED = 4, 30
 # Multiplications in one matrix past which BLAS and LAPACK beat the kernel's own loops.
 _WORTH_LAPACK = 2000
 
@@ -97,6 +98,9 @@ class Matmul(_OnMatrices):
 
 class Cholesky(_OnMatrices):
     name = "cholesky"
+
+    def work(self, node: Node) -> float:
+        return node.size * (1 + self.inner / (_FACTORING_SPEED if self.is_large else _SPEED))
 
     def value(self, node: Node) -> Callable[..., Array]:
         return lambda x: triangular.cholesky(x.reshape(-1, self.rows, self.rows)).reshape(x.shape)
