@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -21,7 +22,7 @@ from pplkit.density.model import density_of
 from pplkit.graph.evaluators.machine import Worker
 from pplkit.methods.nutpie_chains import machine_for
 
-from . import jags, problems
+from . import glmmtmb, jags, problems
 from .applied import APPLIED
 from .job import QUIET
 
@@ -44,6 +45,11 @@ def job(*arguments, python=sys.executable, cache=None):
 def cold_and_warm(*arguments, **options):
     with tempfile.TemporaryDirectory() as cache:
         return job(*arguments, cache=cache, **options), job(*arguments, cache=cache, **options)
+
+
+def has_r(package):
+    command = ["Rscript", "-e", f"library({package}); library(jsonlite)"]
+    return shutil.which("Rscript") and not subprocess.run(command, capture_output=True).returncode
 
 
 def row(*cells):
@@ -122,7 +128,7 @@ def first_gibbs():
 
 def gibbs(sweeps=20_000):
     """Effective draws a second, as a multiple of JAGS's, on one core"""
-    if not jags.is_installed():
+    if not has_r("rjags"):
         return print(
             "Skipped: JAGS is not installed (Debian's jags, r-cran-rjags and r-cran-jsonlite)."
         )
@@ -151,6 +157,22 @@ def gibbs(sweeps=20_000):
         )
     row("geometric mean", *gmean(ratios), "")
     os.sched_setaffinity(0, cores)
+
+
+def nested():
+    """`nested_laplace` against glmmTMB with REML, in a warm process"""
+    if not has_r("glmmTMB"):
+        return print("Skipped: it needs Debian's r-cran-glmmtmb and r-cran-jsonlite.")
+    header("Model", "Ours, s", "Its check, s", "glmmTMB, s", "Modes differ, SEs", "SEs differ")
+    for name, (family, *sizes) in glmmtmb.MIXED.items():
+        problem = family, *glmmtmb.simulated(family, *sizes)
+        for _ in range(2):
+            fit = pk.nested_laplace(glmmtmb.in_pymc(*problem), **QUIET)
+        seconds, mode, errors = glmmtmb.in_r(*problem)
+        ours, check = fit.gaussian, fit.seconds["check"]
+        gap = np.abs((ours.mean[: mode.size] - mode) / errors).max()
+        spread = np.abs(ours.sd[: mode.size] / errors - 1).max()
+        row(name, sum(fit.seconds.values()) - check, check, seconds, f"{gap:.4f}", f"{spread:.2%}")
 
 
 def seconds_a_call(function):
@@ -241,7 +263,8 @@ def scale():
 
 
 BENCHMARKS = {
-    f.__name__: f for f in (latency, gradients, gibbs, laplace, advi, first_gibbs, other, scale)
+    f.__name__: f
+    for f in (latency, gradients, gibbs, laplace, nested, advi, first_gibbs, other, scale)
 }
 
 if not set(sys.argv[1:]) <= set(BENCHMARKS):

@@ -1,7 +1,6 @@
 """Run a problem in JAGS, through R."""
 
 import json
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -15,14 +14,6 @@ update(m, 1000, progress.bar = "none")
 cpu <- system.time(s <- jags.samples(m, job$watch, job$sweeps, progress.bar = "none"))[[1]]
 for (name in names(s)) writeBin(as.vector(s[[name]]), file.path(job$folder, name))
 cat(cpu)"""
-
-
-def is_installed():
-    command = ["Rscript", "-e", "library(rjags); library(jsonlite)"]
-    return (
-        bool(shutil.which("Rscript"))
-        and not subprocess.run(command, capture_output=True).returncode
-    )
 
 
 def sample(code, data, watch, sweeps):

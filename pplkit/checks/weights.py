@@ -63,6 +63,7 @@ def weight_checks(
         f"(Pareto k {k:.2f})"
     )
     worth = f"{n:,} importance draws are worth {ess:,.0f} from the posterior"
+    growth = np.inf if reduced.is_hierarchy else 1.0  # there, chains are quicker than more draws
     checks = [
         Check(
             "importance ESS",
@@ -73,7 +74,7 @@ def weight_checks(
             remedy,
             MIN_ESS / max(ess, TINY),
         ),
-        Check("Pareto k", tame or failure, k, limit, heavy, remedy),
+        Check("Pareto k", tame or failure, k, limit, heavy, remedy, growth),
     ]
     return [*checks, *rounding_checks(reduced.target, sample.points, sample.weights)]
 

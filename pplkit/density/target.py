@@ -29,7 +29,7 @@ class GraphTarget(Target):
         start: Array,
         soundness: Node | None = None,
     ) -> None:
-        self._soundness = soundness or const(1)
+        self.soundness_node = soundness or const(1)
         self.node, self.promised = node, dict(promised)
         self.inputs = [v.free for v in variables]
         self._sizes = [x.size for x in self.inputs]
@@ -89,7 +89,7 @@ class GraphTarget(Target):
         return np.hstack(self._promised(*self.split(points), rows=len(points)))
 
     def soundness(self, points: Array) -> Array:
-        program = Program(self.inputs, [(self._soundness, 1)])
+        program = Program(self.inputs, [(self.soundness_node, 1)])
         return program(*self.split(points), rows=len(points))[0][:, 0]
 
     def expression(self, x: Node) -> tuple[Node, Node]:

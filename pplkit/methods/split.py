@@ -2,7 +2,8 @@
 
 There the two are nearly independent, and the effects nearly standard normal. So the scales can
 make long jumps with no gradient, and Hamiltonian steps for the effects can turn the normal part
-exactly. The factorisation is never differentiated.
+exactly. The factorisation is never differentiated. If the effects were integrated out, only the
+jumps are left.
 
 References
 ----------
@@ -17,7 +18,7 @@ import numpy as np
 from arviz_stats.base import array_stats
 
 from pplkit.clock import check_time
-from pplkit.density.model import Density
+from pplkit.density.target import GraphTarget
 from pplkit.errors import NotApplicableError
 from pplkit.geometry.bulk import main_peak
 from pplkit.methods.markov import Stats, sampled_fit, starts_in
@@ -26,8 +27,7 @@ from pplkit.methods.staged import stages, threads
 from pplkit.numerics.arrays import Array
 from pplkit.numerics.skewed import Skewed
 from pplkit.results.fit import Fit
-from pplkit.structure.recentre import Recentred
-from pplkit.structure.reduced import reduced_of
+from pplkit.structure.reduced import Reduced, reduced_of
 
 # Jumps without a gradient suit no more coordinates than this.
 MAX_SCALES = 12
@@ -48,27 +48,28 @@ _DOF = 8
 _EFFECTIVE, _HOPELESS, _MOST_ITERATIONS = 0.5, 8, 24_000
 
 
-def _recentred(density: Density) -> Recentred:
-    target = reduced_of(density).target
-    if not isinstance(target, Recentred):
-        raise NotApplicableError("No normal effects are left once the rest is integrated out.")
-    if (count := (~target.inner).sum()) > MAX_SCALES:
+def _require_few_scales(space: Reduced) -> None:
+    target, inner = space.target, space.inner
+    if not space.is_hierarchy:
+        raise NotApplicableError("There are no effects with a learnt prior.")
+    if (count := (~inner).sum()) > MAX_SCALES:
         raise NotApplicableError(
-            f"{target.names(~target.inner)} have {count} coordinates, past its limit of "
-            f"{MAX_SCALES}."
+            f"{target.names(~inner)} have {count} coordinates, past its limit of {MAX_SCALES}."
         )
-    return target
 
 
 def run_split(run: Run) -> Fit:
-    target, space = _recentred(run.density), reduced_of(run.density)
+    space = reduced_of(run.density)
+    _require_few_scales(space)
+    inner = space.inner
     require_room(_CHAINS * (run.draws or run.least_draws), run.sizes())
     run.clock.lap("compile")
-    normal = main_peak(run.density).normal.marginal(~target.inner)
+    normal = main_peak(run.density).normal.marginal(~inner)
     starts = starts_in(space, _CHAINS, run.rng)
-    starts[:, target.inner] /= np.maximum(1, starts[:, target.inner].std(axis=1, keepdims=True))
+    if inner.any():
+        starts[:, inner] /= np.maximum(1, starts[:, inner].std(axis=1, keepdims=True))
     run.clock.lap("check")
-    chains = _Chains(target, starts, Skewed.like(normal), run.rng)
+    chains = _Chains(space.target, inner, starts, Skewed.like(normal), run.rng)
     run.clock.lap("compile")
     chains.tune()
     plain, most = space.without_recentring(), _MOST_ITERATIONS // chains.spacing
@@ -79,15 +80,20 @@ class _Chains:
     """All chains, moved together. A row of `state` is its first stage's results and its effects."""
 
     def __init__(
-        self, target: Recentred, starts: Array, law: Skewed, rng: np.random.Generator
+        self,
+        target: GraphTarget,
+        inner: Array,
+        starts: Array,
+        law: Skewed,
+        rng: np.random.Generator,
     ) -> None:
-        self.target, self.law, self.rng = target, law, rng
+        self.target, self.inner, self.law, self.rng = target, inner, law, rng
         self.prepare, self.evaluate = stages(target, len(starts))
-        self.effects, dim = slice(self.prepare.width, None), int(target.inner.sum())
+        self.effects, dim = slice(self.prepare.width, None), int(inner.sum())
         self.slopes, self.placed = slice(1, 1 + dim), slice(1 + dim, None)
-        self.scales = np.ascontiguousarray(starts[:, ~target.inner])
+        self.scales = np.ascontiguousarray(starts[:, ~inner])
         with threads() as pool:
-            self.state = np.hstack([self.prepare(self.scales, pool), starts[:, target.inner]])
+            self.state = np.hstack([self.prepare(self.scales, pool), starts[:, inner]])
             self.found = self.evaluate(self.state, pool)
         if not np.isfinite(self.found).all():
             raise NotApplicableError("The gradient is not finite where the chains would start.")
@@ -119,6 +125,8 @@ class _Chains:
 
     def _turn(self, pool: ThreadPoolExecutor) -> tuple[float, Array]:
         """A Hamiltonian move of the effects: its chance, and which chains diverged."""
+        if not self.inner.any():
+            return _TURN_RATE, np.zeros(len(self.state), bool)
         state, found = self.state.copy(), self.found
         u = state[:, self.effects]
         p = self.rng.standard_normal(u.shape)
@@ -150,14 +158,12 @@ class _Chains:
             ess = np.min(array_stats.ess(path.T, chain_axis=1, draw_axis=2, method="bulk"))
         spacing = _EFFECTIVE * len(path) * len(self.scales) / ess
         if not spacing <= _HOPELESS:
-            raise NotApplicableError(
-                f"{self.target.names(~self.target.inner)} barely moved while the effects were held."
-            )
+            raise NotApplicableError(f"Jumps mix {self.target.names(~self.inner)} too slowly.")
         self.spacing = max(1, round(spacing))
 
     def sample(self, count: int) -> tuple[Array, Stats]:
         """In the variables' own coordinates."""
-        inner, chains = self.target.inner, len(self.scales)
+        inner, chains = self.inner, len(self.scales)
         points, logp = np.empty((chains, count, inner.size)), np.empty((chains, count))
         diverging = np.zeros((chains, count), bool)
         places = np.flatnonzero(inner), np.flatnonzero(~inner)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from pplkit.density.target import GraphTarget
 from pplkit.graph.derivatives import gradient
 from pplkit.graph.evaluators.assembler import assemble
 from pplkit.graph.evaluators.machine import Worker
@@ -41,9 +42,12 @@ class Stage:
         return out
 
 
-def stages(target: Recentred, chains: int) -> tuple[Stage, Stage]:
+def stages(target: GraphTarget, chains: int) -> tuple[Stage, Stage]:
     """All that depends on the outer coordinates alone; and from that and then the inner ones, the
     log density, its gradient by them, and the effects."""
+    if not isinstance(target, Recentred):
+        logp = symbol("logp", 1, finite=False)
+        return Stage(target.inputs, [(target.node, 1)], chains), Stage([logp], [(logp, 1)], chains)
     inner = [v.free for v in target.effects]
     slopes = gradient([(target.node, const(1))], inner)
     outputs = [target.node, concat([(s, x.size) for s, x in zip(slopes, inner, strict=True)])]

@@ -62,6 +62,7 @@ class Recentred(GraphTarget):
             np.where(self.inner, 0.0, start),
             soundness,
         )
+        self.transformed = joint.transformed
 
     @cached_property
     def _effects(self) -> Program:
@@ -97,10 +98,10 @@ class Recentred(GraphTarget):
         return out
 
     def to_model(self, points: Array) -> Array:
-        return self._with_inner(self._effects, points)
+        return self.joint.to_model(self._with_inner(self._effects, points))
 
     def from_model(self, points: Array) -> Array:
-        return self._with_inner(self._standardised, points)
+        return self._with_inner(self._standardised, self.joint.from_model(points))
 
 
 class _Section(Holding):

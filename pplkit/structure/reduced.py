@@ -24,6 +24,7 @@ from pplkit.numerics.arrays import Array
 from pplkit.structure.analysis import structure_of
 from pplkit.structure.collapse import Collapsed, collapsed_of
 from pplkit.structure.conditionals import Conjugate
+from pplkit.structure.correlations import straightened
 from pplkit.structure.effects import gaussian_effects
 from pplkit.structure.elimination import Factorisation
 from pplkit.structure.labels import Labels, enumerated, log_normaliser
@@ -71,7 +72,7 @@ class Reduced:
         if left and (target := self._recentred(most)):
             return target
         self.collapsed = collapsed if usable else None
-        return collapsed.target if usable else joint
+        return straightened(collapsed.target) if usable else joint
 
     def _recentred(self, most: float) -> Recentred | None:
         """Effects of other families, such as Gamma frailties, are integrated out first."""
@@ -84,10 +85,10 @@ class Reduced:
         ]
         if others:
             collapsed = Collapsed(structure, others)
-            if target := recentred(density, collapsed.target, self.effects, most):
+            if target := recentred(density, straightened(collapsed.target), self.effects, most):
                 self.collapsed = collapsed
                 return target
-        return recentred(density, density.target, self.effects, most)
+        return recentred(density, straightened(density.target), self.effects, most)
 
     def without_recentring(self) -> "Reduced":
         """The same density, in its variables' own coordinates."""
@@ -103,6 +104,12 @@ class Reduced:
         prior = self.collapsed.structure.prior
         learnt = sum(v.size for v in self.collapsed.owner if len(prior(v).sources) > 1)
         return bool(self.effects or learnt > 1) and self.target.dim > 0
+
+    @property
+    def inner(self) -> Array:
+        """Which coordinates are recentred effects."""
+        target = self.target
+        return target.inner if isinstance(target, Recentred) else np.zeros(target.dim, bool)
 
     @property
     def suits_weights(self) -> bool:

@@ -34,7 +34,7 @@ def fit(
     """Return a trusted posterior by the cheapest route, or raise.
 
     The routes are, in order: closed form or quadrature; Laplace's approximation at every mode,
-    corrected by importance sampling; for normal effects, the split sampler; Gibbs sampling; and
+    corrected by importance sampling; in a hierarchy, the split sampler; Gibbs sampling; and
     NUTS, retried with smaller steps. Gibbs comes after NUTS in a hierarchy, or if the density is
     smooth and most of it is not conjugate. `explain` shows the plan for a model.
 

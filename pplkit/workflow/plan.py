@@ -4,10 +4,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from pplkit.density.model import Density
 from pplkit.geometry.bulk import has_wall
 from pplkit.methods.nuts import run_nuts
 from pplkit.methods.registry import METHODS, Method
+from pplkit.methods.split import MAX_SCALES
 from pplkit.structure.analysis import structure_of
 from pplkit.structure.recentre import Recentred
 from pplkit.structure.reduced import fills_in, reduced_of
@@ -44,13 +47,15 @@ def later_routes(density: Density) -> list[Route]:
     first = [_named("importance")] * reduced.suits_weights
     if density.discrete:
         return [*first, _named("gibbs")]
-    if isinstance(reduced.target, Recentred):
-        first.append(_named("split"))
-        if reduced.is_dear:
+    if reduced.is_hierarchy:
+        if np.count_nonzero(~reduced.inner) <= MAX_SCALES:
+            first.append(_named("split"))
+        if isinstance(reduced.target, Recentred) and reduced.is_dear:
             tune, accept = _NUTS_SETTINGS[1]
             careful = _nuts(as_written=True, tune=tune, target_accept=accept)
             first.append(Route("nuts (as written)", _nuts(as_written=True)))
-            first.append(Route(f"nuts (as written, target_accept={accept})", careful, _NEARLY))
+            name = f"nuts (as written, target_accept={accept})"
+            first.append(Route(name, careful, _NEARLY))
     nuts = [
         Route(
             f"nuts (target_accept={accept})",

@@ -17,8 +17,8 @@ PATH = Path(__file__).with_name("references.json")
 SCORED = {
     "hsgp_counts": ["intercept", "ell", "eta", "alpha", "f"],
     "spline_logistic": ["tau", "effect", "w"],
-    # The slab leaves lam with no posterior mean, and c2 with no posterior variance.
-    "horseshoe_logistic": ["intercept", "tau", "beta"],
+    # The slab leaves lam with no posterior mean, and tau and c2 with no posterior variance.
+    "horseshoe_logistic": ["intercept", "beta"],
     "dirichlet_forests": ["concentration", "share", "p"],
     "autoregressive_counts": ["mu", "rho", "sigma", "x"],
     "football": ["intercept", "home", "sd_attack", "sd_defence", "attack", "defence"],

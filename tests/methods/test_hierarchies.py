@@ -13,8 +13,10 @@ from scipy import special, stats
 import pplkit as pk
 from pplkit.density.model import density_of
 from pplkit.density.moments import with_every_moment
+from pplkit.methods.nuts import run_nuts
 from pplkit.methods.run import Run
 from pplkit.methods.split import run_split
+from pplkit.structure.correlations import straightened
 from pplkit.structure.recentre import Recentred
 
 
@@ -147,3 +149,47 @@ def test_the_funnel_in_a_cholesky_factor_is_no_mode():
     one, other = (pk.fit(built(declare, centred)[0], **QUIET) for centred in (True, False))
     truth = {name: (one[name].mean(), one[name].std()) for name in "cu"}
     assert error(other, truth) < 0.1 * np.sqrt(2)
+
+
+def test_gamma_frailties_are_integrated_out_before_normal_effects_are_recentred():
+    rng = np.random.default_rng(0)
+    y = rng.poisson(3 * rng.gamma(4, 0.25, (8, 1)) * np.exp(rng.normal(0, 0.3, 30)))
+    with pm.Model() as model:
+        spread, u = pm.HalfNormal("spread"), pm.Normal("u", 1, pm.HalfNormal("tau"), shape=30)
+        frailty = pm.Gamma("frailty", 1 / spread, 1 / spread, shape=(8, 1))
+        pm.Poisson("y", frailty * pt.exp(u), observed=y)
+    fit = pk.fit(model, **QUIET)
+    plain = run_nuts(Run.of(model, 1, draws=4000), as_written=True)
+    assert fit.method == "split"
+    assert error(fit, {name: (plain[name].mean(), plain[name].std()) for name in plain}) < 0.12
+
+
+def test_student_effects_have_no_funnel():
+    y = np.random.default_rng(1).poisson(4, 30)
+    with pm.Model():
+        u = pm.StudentT("u", 4, mu=1.4, sigma=pm.HalfNormal("tau"), shape=30)
+        pm.Poisson("y", pt.exp(u), observed=y)
+        fit = pk.fit(**QUIET)
+    tau, z = np.arange(0.001, 1.5, 0.002), stats.t.ppf((np.arange(400) + 0.5) / 400, 4)
+    each = stats.poisson.pmf(y[:, None, None], np.exp(1.4 + tau[:, None] * z)).mean(axis=2)
+    w = special.softmax(np.log(each).sum(axis=0) - tau**2 / 2)
+    assert fit.method == "split"
+    assert error(fit, {"tau": (w @ tau, np.sqrt(w @ tau**2 - (w @ tau) ** 2))}) < 0.1
+
+
+def test_a_cholesky_factor_is_straightened_by_an_exact_change_of_coordinates():
+    with pm.Model() as model:
+        pm.LKJCholeskyCov("L", n=3, eta=2, sd_dist=pm.Exponential.dist(1), compute_corr=False)
+    inner = density_of(model).target
+    target, point = straightened(inner), np.random.default_rng(0).normal(size=6)
+    moved = target.to_model(point + np.vstack([np.zeros(6), 1e-7 * np.eye(6)]))
+    log_jacobian = np.linalg.slogdet((moved[1:] - moved[0]) / 1e-7)[1]
+    assert target.at(point) == pytest.approx(inner.at(moved[0]) + log_jacobian, abs=1e-5)
+    np.testing.assert_allclose(target.from_model(moved[:1])[0], point)
+    np.testing.assert_allclose(target.promised_values(point[None])[0, 0], np.exp(point[0]))
+
+
+def test_scales_alone_are_jumped_where_the_effects_are_integrated_out():
+    fit, exact = run_split(Run.of(eight_schools(), 1)), pk.exact(eight_schools(), **QUIET)
+    assert fit.trusted
+    assert error(fit, {name: (exact[name].mean(), exact[name].std()) for name in exact}) < 0.1
