@@ -66,6 +66,10 @@ def _law(density: Density, rv: Any, tails: dict[Node, Tail]) -> Tail:
         return Tail.BOUNDED
     if family == "RandomWalk":
         return max(_law(density, part, tails) for part in apply.inputs[:2])
+    if family == "AutoRegressive":  # a polynomial in its coefficients and its noise
+        rho, sd = (_tail(density.lower(x).node, tails) for x in apply.inputs[:2])
+        tail = max(_law(density, apply.inputs[2], tails), Tail.GAUSSIAN.times(sd))
+        return tail if rho == Tail.BOUNDED else max(tail, rho, Tail.LIGHT)
     if family == "LKJCholeskyCov":  # no element is larger than an sd
         return _law(density, apply.inputs[-1], tails)
     if family not in (*_SCALED, *_IF_FIXED, "ZeroSumNormal"):

@@ -154,14 +154,20 @@ def test_the_funnel_in_a_cholesky_factor_is_no_mode():
 def test_gamma_frailties_are_integrated_out_before_normal_effects_are_recentred():
     rng = np.random.default_rng(0)
     y = rng.poisson(3 * rng.gamma(4, 0.25, (8, 1)) * np.exp(rng.normal(0, 0.3, 30)))
-    with pm.Model() as model:
-        spread, u = pm.HalfNormal("spread"), pm.Normal("u", 1, pm.HalfNormal("tau"), shape=30)
+
+    def declare(centred):
+        spread, tau = pm.HalfNormal("spread"), pm.HalfNormal("tau")
+        if centred:
+            u = pm.Normal("u", 1, tau, shape=30)
+        else:
+            u = pm.Deterministic("u", 1 + tau * pm.Normal("z", shape=30))
         frailty = pm.Gamma("frailty", 1 / spread, 1 / spread, shape=(8, 1))
         pm.Poisson("y", frailty * pt.exp(u), observed=y)
-    fit = pk.fit(model, **QUIET)
-    plain = run_nuts(Run.of(model, 1, draws=4000), as_written=True)
-    assert fit.method == "split"
-    assert error(fit, {name: (plain[name].mean(), plain[name].std()) for name in plain}) < 0.12
+
+    fit = pk.fit(built(declare, True)[0], **QUIET)
+    plain = run_nuts(Run.of(built(declare, False)[0], 1, draws=4000), as_written=True)
+    assert (fit.method, plain.trusted) == ("split", True)
+    assert error(fit, {name: (plain[name].mean(), plain[name].std()) for name in fit}) < 0.1
 
 
 def test_student_effects_have_no_funnel():
