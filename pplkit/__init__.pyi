@@ -34,6 +34,7 @@ from .workflow.evidence import BayesFactor, bayes_factor, evidence
 from .workflow.explain import Explanation, explain
 from .workflow.fit import fit
 from .workflow.predict import extend, predictive, prior_predictive
+from .workflow.probability import Probability, probability
 from .workflow.stepwise import Steps, stepwise
 
 __all__ = [
@@ -57,6 +58,7 @@ __all__ = [
     "NotApplicableError",
     "NotConjugateError",
     "PplkitError",
+    "Probability",
     "SaddlePointError",
     "SingularHessianError",
     "Steps",
@@ -82,6 +84,7 @@ __all__ = [
     "nuts",
     "predictive",
     "prior_predictive",
+    "probability",
     "stepwise",
     "testing",
 ]

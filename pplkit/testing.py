@@ -146,10 +146,10 @@ def _side(posterior: Any, name: str) -> _Side:
     if isinstance(found, Fit):
         slack = found.evidence.error if found.method == "exact" and found.evidence else 0.0
         if found[name].family != "draws":
-            return _Side(found[name], slack=slack)
+            return _Side(found[name].quick(), slack=slack)
         sample = found.source.sample
         return _Side(
-            found[name],
+            found[name].quick(),
             sample.get(name).reshape(sample.chains, len(sample) // sample.chains, -1),
             sample.weights,
             slack,

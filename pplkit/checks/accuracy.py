@@ -1,13 +1,13 @@
-"""Measure a fit's means and sds against a reference, allowing for the reference's own error."""
+"""Measure a fit against a reference, allowing for the reference's own error."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
-from pplkit.checks.verdict import TOLERANCE, Check
-from pplkit.numerics.arrays import TINY, Array, weighted_moments
+from pplkit.checks.verdict import ENDS, ENDS_SLACK, TOLERANCE, Check
+from pplkit.numerics.arrays import TINY, Array
 
 # An error is within tolerance only if it still is after adding this many standard errors.
 _MARGIN = 2.0
@@ -26,6 +26,12 @@ _FACTOR = 1.5
 _UNDECIDED_GROWTH = 2.0
 # Where there is no sd, the median and the gap between these quantiles stand in for the moments.
 STAND_INS = np.array([0.25, 0.5, 0.75])
+# The sds that count as one, for each of `Moments.rows`.
+_UNITS = np.array([[1], [1], [ENDS_SLACK], [ENDS_SLACK]])
+# The most draws sorted, and the limits on the share of them over which a quantile's slope is taken.
+_SORTED, _REACH = 8192, (0.004, 0.03)
+# Past this kurtosis, an sd needs over four times the draws that a mean does.
+_MAX_KURTOSIS = 17
 
 
 @dataclass(frozen=True)
@@ -51,46 +57,88 @@ class Columns:
 
 @dataclass(frozen=True)
 class Moments:
-    """Means and sds with their Monte Carlo standard errors."""
+    """What is promised: means, sds, and a row for each of `ENDS`. `noise` has their errors."""
 
     mean: Array
     sd: Array
-    mean_error: Array | float = 0.0
-    sd_error: Array | float = 0.0
+    ends: Array | float = np.nan
+    noise: Array | float = 0.0
 
     @classmethod
-    def weighted(cls, values: Array, weights: Array) -> "Moments":
-        """From self-normalised importance sampling, with delta-method errors."""
-        values, weights = values[weights > 0], weights[weights > 0]
-        mean, sd = weighted_moments(values, weights)
+    def weighted(
+        cls, values: Array, weights: Array | None, batch: int = 1, variances: Array | float = 0.0
+    ) -> "Moments":
+        """From draws whose weights sum to 1, if consecutive `batch`es of them are independent.
+
+        With `variances` the values are conditional means, and there are no `ends`.
+        """
+        weights = np.full(len(values), 1 / len(values)) if weights is None else weights
+        if not weights.all():
+            values = np.where(weights[:, None] > 0, values, values[np.argmax(weights)])
         with np.errstate(all="ignore"):
-            squares = (values - mean) ** 2
-            spread = np.sqrt(weights**2 @ (squares - sd**2) ** 2) / (2 * sd)
-            return cls(mean, sd, np.sqrt(weights**2 @ squares), np.where(sd > 0, spread, 0))
+            mean = weights @ values
+            offsets = values - mean
+            squares = offsets**2 + variances
+            sd = np.sqrt(weights @ squares)
+            errors = [standard_error(x, weights, batch) for x in (offsets, squares - sd**2)]
+            errors[1] = np.where(sd > 0, errors[1] / (2 * sd), 0)
+            ends, end_errors = _ends(values, weights, batch, errors[0] / sd)
+        if np.ndim(variances):
+            ends, end_errors = ends * np.nan, np.zeros(ends.shape)
+        return cls(mean, sd, ends, np.vstack([*errors, end_errors]))
 
     def robust(self, heavy: Array, quantiles: Array) -> "Moments":
         """Where `heavy`, those of the normal with these quantiles, at the rows of `STAND_INS`."""
         low, middle, high = quantiles
         sd = (high - low) / np.ptp(special.ndtri(STAND_INS))
-        return replace(
-            self, mean=np.where(heavy, middle, self.mean), sd=np.where(heavy, sd, self.sd)
-        )
+        mean, sd = np.where(heavy, middle, self.mean), np.where(heavy, sd, self.sd)
+        return Moments(mean, sd, np.where(heavy, np.nan, self.ends), self.noise)
 
     def scale(self, floor: Array | float) -> Array:
         """The unit for errors. For a constant it is the size of its rounding."""
         return np.maximum(np.maximum(self.sd, floor), CONSTANT * np.abs(self.mean) + TINY)
 
+    @property
+    def rows(self) -> Array:
+        return np.vstack([self.mean, self.sd, np.broadcast_to(self.ends, (2, self.mean.size))])
+
     def errors(self, reference: "Moments", floor: Array | float) -> Array:
-        """The measure behind the promise: errors of the means and sds, in the reference's sds."""
+        """The measure behind the promise: errors of the `rows`, in the reference's sds."""
         with np.errstate(all="ignore"):
-            return np.array([self.mean - reference.mean, self.sd - reference.sd]) / reference.scale(
-                floor
-            )
+            return (self.rows - reference.rows) / reference.scale(floor)
+
+
+def standard_error(offsets: Array, weights: Array, batch: int = 1) -> Array:
+    """Of each column's weighted mean, given its offsets from that mean."""
+    if batch == 1:
+        return np.sqrt(weights**2 @ offsets**2)
+    sums = np.add.reduceat(weights[:, None] * offsets, np.arange(0, len(weights), batch))
+    return np.linalg.norm(sums, axis=0)
+
+
+def _ends(values: Array, weights: Array, batch: int, noise: Array) -> tuple[Array, Array]:
+    """The quantiles and their errors, for columns whose means have this `noise` in sds.
+
+    A sort of evenly weighted draws puts each near enough for one Newton step on the true weights.
+    """
+    count, columns = min(len(values), _SORTED), np.arange(values.shape[1])
+    marks = (np.arange(count) + np.random.default_rng(0).random(count)) / count
+    ordered = np.sort(values[np.searchsorted(np.cumsum(weights), marks * weights.sum())].T).T
+    reach = np.clip(np.nan_to_num(noise * np.sqrt(ENDS[0])) * _LEAST_ERRORS, *_REACH)
+    ends, errors = [], []
+    for level in ENDS:
+        places = ((level + side * reach) * count for side in (-1, 0, 1))
+        low, near, high = (ordered[place.astype(int), columns] for place in places)
+        below, slope = (values <= near).astype(float), (high - low) / (2 * reach)
+        share = weights @ below
+        ends.append(np.clip(near + (level - share) * slope, low, high))
+        errors.append(slope * standard_error(below - share, weights, batch))
+    return np.array(ends), np.array(errors)
 
 
 @dataclass(frozen=True)
 class Errors:
-    """Errors of the means (row 0) and the sds (row 1) in posterior sds, and their noise."""
+    """Errors of `Moments.rows` and their noise, in units in which `TOLERANCE` is the promise."""
 
     size: Array
     noise: Array
@@ -99,10 +147,11 @@ class Errors:
 
     @classmethod
     def of(cls, fit: Moments, reference: Moments, columns: Columns) -> "Errors":
-        scale = reference.scale(columns.floor)
-        size = fit.errors(reference, columns.floor)
+        counted = np.isfinite(fit.rows + reference.rows) & ~columns.discrete
+        counted[:2] = True  # a discrete quantile may jump for the least change
+        size = np.where(counted, fit.errors(reference, columns.floor) / _UNITS, 0)
         with np.errstate(all="ignore"):
-            noise = np.array([reference.mean_error / scale, reference.sd_error / scale])
+            noise = counted * reference.noise / reference.scale(columns.floor) / _UNITS
             ratio = fit.sd / reference.sd
         return cls(columns.counted(size), np.nan_to_num(noise), ratio, columns)
 
@@ -112,6 +161,12 @@ class Errors:
         size, margin = np.abs(self.size), _MARGIN * self.noise
         return bool((size + margin).max() > TOLERANCE > (size - margin).max())
 
+    def clear_failure(self) -> str | None:
+        """In words, if some error is past the promise by more than noise can explain."""
+        excess = np.abs(self.size) - _LEAST_ERRORS * self.noise
+        row, i = np.unravel_index(np.argmax(excess), excess.shape)
+        return self._told(int(row), int(i)) if excess[row, i] > TOLERANCE else None
+
     def checks(self, remedy: str) -> list[Check]:
         if (self.columns.moment_counts < 2).any():
             label = self.columns.label(int(np.argmin(self.columns.moment_counts)))
@@ -119,49 +174,79 @@ class Errors:
             return [
                 Check("sd error", False, np.inf, TOLERANCE, message, "use pk.fit and its quantiles")
             ]
-        return sorted((self._check(row, remedy) for row in (0, 1)), key=lambda check: -check.value)
+        ends = max(self._check(row, remedy) for row in (2, 3))
+        found = sorted([self._check(0, remedy), self._check(1, remedy)], reverse=True)
+        return [check for *_, check in (*found, ends)]
 
-    def _check(self, row: int, remedy: str) -> Check:
+    def _check(self, row: int, remedy: str) -> tuple[bool, float, int, Check]:
+        """After what it is ranked by."""
         size, margin = np.abs(self.size[row]), _MARGIN * self.noise[row]
         # Of clear failures that noise cannot tell apart, name the first, whatever the seed.
         clear = (size - margin > TOLERANCE) & (size + margin >= (size - margin).max())
         i = int(np.argmax(clear if clear.any() else size + margin))
-        label, ratio, passed = (
-            self.columns.label(i),
-            self.ratio[i],
-            size[i] + margin[i] <= TOLERANCE,
-        )
-        if row == 0:
-            message = (
-                f"the mean of {label} is {size[i]:.2g} sd too "
-                f"{'high' if self.size[0, i] > 0 else 'low'}"
-            )
-        elif ratio > _FACTOR or 0 < ratio < 1 / _FACTOR:
-            message = (
-                f"the sd of {label} is {max(ratio, 1 / ratio):.1f} times too "
-                f"{'large' if ratio > 1 else 'small'}"
-            )
-        else:
-            message = f"the sd of {label} is {size[i]:.0%} too {'large' if ratio > 1 else 'small'}"
+        passed, unit, message = size[i] + margin[i] <= TOLERANCE, _UNITS[row, 0], self._told(row, i)
         if passed or size[i] - margin[i] <= TOLERANCE:
-            message += f" (Monte Carlo error {self.noise[row, i]:.2g})" * bool(margin[i])
+            message += f" (Monte Carlo error {unit * self.noise[row, i]:.2g})" * bool(margin[i])
             message = (
                 f"at worst, {message}" if passed else f"{message}, too close to the limit to call"
             )
         growth = _UNDECIDED_GROWTH if self.undecided else 1.0
-        return Check(
-            ("mean error", "sd error")[row], passed, size[i], TOLERANCE, message, remedy, growth
+        name = ("mean error", "sd error", "interval error")[min(row, 2)]
+        check = Check(name, passed, unit * size[i], unit * TOLERANCE, message, remedy, growth)
+        return not passed, size[i], -row, check
+
+    def _told(self, row: int, i: int) -> str:
+        label, ratio, size = (
+            self.columns.label(i),
+            self.ratio[i],
+            self.size[row, i] * _UNITS[row, 0],
         )
+        if row != 1:
+            what = f"{ENDS[row - 2]:.0%} quantile" if row else "mean"
+            return (
+                f"the {what} of {label} is {abs(size):.2g} sd too {'high' if size > 0 else 'low'}"
+            )
+        is_far = ratio > _FACTOR or 0 < ratio < 1 / _FACTOR
+        amount = f"{max(ratio, 1 / ratio):.1f} times" if is_far else f"{abs(size):.0%}"
+        return f"the sd of {label} is {amount} too {'large' if ratio > 1 else 'small'}"
 
 
-def independent_noise(values: Array, weights: Array, columns: Columns) -> Array:
-    """Each column's Monte Carlo error in sds; that of its ranks if it has no variance."""
-    heavy = columns.moment_counts < 2
-    values[:, heavy] = values[:, heavy].argsort(axis=0).argsort(axis=0)
-    found = Moments.weighted(values, weights)
-    with np.errstate(invalid="ignore"):
-        noise = np.maximum(found.mean_error, found.sd_error) / found.scale(columns.floor)
-    return columns.counted(noise)
+def is_long_tailed(values: Array, weights: Array | None = None) -> Array:
+    """The columns whose sd hangs on a few of the draws."""
+    with np.errstate(all="ignore"):
+        squares = (values - np.average(values, axis=0, weights=weights)) ** 2
+        variance, fourth = (np.average(x, axis=0, weights=weights) for x in (squares, squares**2))
+        return ~(fourth <= _MAX_KURTOSIS * variance**2) | np.isinf(fourth)
+
+
+def by_ranks(values: Array, columns: Columns, weights: Array | None = None) -> Array:
+    """The draws, with ranks for each column whose moments the fit does not itself vouch for.
+
+    They do not exist, or it is a long-tailed Deterministic, whose moments are refined when read.
+    """
+    ranked = columns.moment_counts < 2
+    derived = columns.derived & ~ranked & (columns.floor == 0)
+    if derived.any():
+        ranked[derived] = is_long_tailed(values[:, derived], weights)
+    if ranked.any():
+        values = values.copy()
+        values[:, ranked] = stats.rankdata(np.nan_to_num(values[:, ranked]), axis=0) / len(values)
+    return values
+
+
+def noise_of(found: Moments, columns: Columns) -> Array:
+    """Each column's worst Monte Carlo error, in the units of `Errors`.
+
+    A quantile beside a gap has an error that falls abruptly, so it asks for few draws at a time.
+    """
+    with np.errstate(all="ignore"):
+        noise = found.noise / found.scale(columns.floor) / _UNITS
+    noise[2:] = np.fmin(noise[2:], 2 * noise_limit(found.mean.size)) * ~columns.discrete
+    return columns.counted(noise.max(axis=0))
+
+
+def independent_noise(values: Array, weights: Array | None, columns: Columns) -> Array:
+    return noise_of(Moments.weighted(by_ranks(values, columns, weights), weights), columns)
 
 
 def noise_limit(count: int) -> float:
@@ -172,8 +257,6 @@ def noise_limit(count: int) -> float:
 def noise_check(noise: Array, columns: Columns, remedy: str) -> Check:
     i, limit = int(np.argmax(noise)), noise_limit(noise.size)
     message = f"the Monte Carlo error in {columns.label(i)} is {noise[i]:.2g} sd"
-    if columns.derived[i]:
-        remedy = "its tails may be too long for an sd, so take its log or leave it out of var_names"
     growth = (noise[i] / limit) ** 2
     return Check("Monte Carlo error", noise[i] <= limit, noise[i], limit, message, remedy, growth)
 
@@ -187,7 +270,6 @@ def cross_check(errors: Errors) -> Check:
 
     The chains' own checks vouch for the fit; this one speaks only if it is sure that they erred.
     """
-    worst = errors.checks("use pk.fit")[0]
-    wrong = (np.abs(errors.size) - _LEAST_ERRORS * errors.noise).max() > TOLERANCE
-    message = worst.message if wrong else "importance sampling of the scales alone agrees"
-    return Check("cross-check", not wrong, worst.value, TOLERANCE, message, worst.remedy)
+    wrong, worst = errors.clear_failure(), np.abs(errors.size).max()
+    message = wrong or "importance sampling of the scales alone agrees"
+    return Check("cross-check", not wrong, worst, TOLERANCE, message, "use pk.fit")

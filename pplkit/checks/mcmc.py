@@ -8,11 +8,10 @@ localization: an improved R-hat for assessing convergence of MCMC.
 
 import numpy as np
 from arviz_stats.base import array_stats
-from scipy import stats
 
-from pplkit.checks.accuracy import MIN_ESS, Columns, Moments, noise_check
-from pplkit.checks.verdict import Check
-from pplkit.numerics.arrays import TINY, Array, blocks, weighted_moments
+from pplkit.checks.accuracy import MIN_ESS, Columns, by_ranks, noise_check, noise_limit
+from pplkit.checks.verdict import ENDS, ENDS_SLACK, Check
+from pplkit.numerics.arrays import TINY, Array, blocks
 
 # The limit that Vehtari and others advise.
 MAX_RHAT = 1.01
@@ -20,8 +19,8 @@ MAX_RHAT = 1.01
 MAX_DIVERGENT = 5e-4
 # Each chain is cut into this many batches to screen it, and all must hold this many draws.
 _BATCHES, _FEWEST = 20, 100
-# The quantiles whose ESS is that of the tails.
-_TAILS = 0.05, 0.95
+# A quantile's slope is taken over this share of the draws on each side.
+_REACH = 0.01
 # A column whose sd is below this share of its mean does not move but for rounding.
 _STILL = 1e-12
 # ArviZ takes milliseconds for each column, so it sees only the worst by batch means: this many
@@ -36,12 +35,7 @@ def mcmc_checks(values: Array, columns: Columns, remedy: str) -> list[Check]:
         return [
             Check("ESS", False, chains * draws, MIN_ESS, "there are too few draws to judge", remedy)
         ]
-    if (
-        columns.moment_counts < 2
-    ).any():  # where there is no variance the promise is about quantiles
-        values, heavy = values.copy(), columns.moment_counts < 2
-        flat = values[..., heavy].reshape(chains * draws, -1)
-        values[..., heavy] = stats.rankdata(flat, axis=0).reshape(chains, draws, -1) / len(flat)
+    values = by_ranks(values.reshape(chains * draws, -1), columns).reshape(values.shape)
     noise, spread, scale, moving = _screen(values, columns)
     noise, moving = columns.counted(noise), moving & np.isfinite(columns.floor)
     rhat, ess = np.ones(noise.size), np.full(noise.size, float(chains * draws))
@@ -54,9 +48,11 @@ def mcmc_checks(values: Array, columns: Columns, remedy: str) -> list[Check]:
         with np.errstate(all="ignore"):
             rhat[i] = array_stats.rhat(x, method="split" if columns.discrete[i] else "rank")
             ess[i] = array_stats.ess(x, method="mean")
-            errors = x.std() / np.sqrt(ess[i]), array_stats.mcse(x, method="sd")
+            errors = [x.std() / np.sqrt(ess[i]), array_stats.mcse(x, method="sd")]
             if not columns.discrete[i]:
-                ess[i] = min(ess[i], array_stats.ess(x, method="tail", prob=_TAILS))
+                ess[i] = min(ess[i], array_stats.ess(x, method="tail", prob=ENDS))
+                ends = max(array_stats.mcse(x, method="quantile", prob=p) for p in ENDS)
+                errors.append(min(ends / ENDS_SLACK, 2 * noise_limit(noise.size) * scale[i]))
         noise[i] = np.nanmax(errors) / scale[i]
     if chains == 1:  # ArviZ wants two chains, so compare the halves of this one
         halves = values[0, : draws // 2 * 2].reshape(2, draws // 2, -1)
@@ -104,6 +100,8 @@ def _screen(values: Array, columns: Columns) -> tuple[Array, Array, Array, Array
             scale = np.maximum(sd, columns.floor[part])
             both = np.array([means, squares / (2 * sd[:, None, None])]) / scale[:, None, None]
             noise = both.std(axis=(2, 3)).max(axis=0) / np.sqrt(chains * _BATCHES)
+            ends = _end_noise(x) / (ENDS_SLACK * scale)
+            noise = np.where(columns.discrete[part], noise, np.fmax(noise, ends))
             spread = (
                 both.reshape(2, -1, 2 * chains, _BATCHES // 2).mean(axis=3).std(axis=2).max(axis=0)
             )
@@ -117,14 +115,21 @@ def _screen(values: Array, columns: Columns) -> tuple[Array, Array, Array, Array
     return out[0], out[1], out[2], out[3] > 0
 
 
-def chain_moments(values: Array) -> Moments:
-    """Of draws of shape (chains, draws, columns), with errors by batch means."""
-    chains, draws, size = values.shape
-    mean, sd = weighted_moments(values.reshape(-1, size), None)
-    batches = (values[:, : draws - draws % _BATCHES] - mean).reshape(chains * _BATCHES, -1, size)
-    both = batches.mean(axis=1), np.einsum("ijk,ijk->ik", batches, batches) / batches.shape[1]
-    mean_error, square_error = (x.std(axis=0) / np.sqrt(len(x) - 1) for x in both)
-    return Moments(mean, sd, mean_error, square_error / (2 * sd + TINY))
+def _end_noise(x: Array) -> Array:
+    """Of the worse of `ENDS`, from draws of shape (columns, chains, batches, length)."""
+    ordered = np.sort(x.reshape(len(x), -1))
+    errors = []
+    for level in ENDS:
+        places = (level + _REACH * np.array([-1, 0, 1])) * ordered.shape[1]
+        low, near, high = ordered[:, places.astype(int)].T
+        shares = (x <= near[:, None, None, None]).mean(axis=3).reshape(len(x), -1)
+        errors.append((high - low) / (2 * _REACH) * shares.std(axis=1) / np.sqrt(shares.shape[1]))
+    return np.max(errors, axis=0)
+
+
+def batch_length(draws: int) -> int:
+    """For chains of that length: how many consecutive draws are taken as independent of others."""
+    return max(1, draws // _BATCHES)
 
 
 def divergence_check(diverging: Array, remedy: str) -> Check:

@@ -76,19 +76,22 @@ def chain_modes_check(density: Density, values: Sequence[Array], chains: int) ->
     return modes_check(target, modes, points, "use pk.fit, which weighs every mode")
 
 
-def pilot_check(density: Density, left: Array, main: Array) -> Check:
-    """Whether any pilot chain that was left behind lies far outside the main chains' range.
+def pilot_check(density: Density, pilots: Array, main: Array) -> Check:
+    """Whether a pilot chain settled where the main chains never go.
 
-    Both are given as rows of free coordinates.
+    That is far outside their range, or at a discrete value outside it from first to last. Both are
+    given in free coordinates, the pilots' as (chains, stops, coordinates).
     """
-    scale = np.maximum(main.std(axis=0), density.target.discrete) + TINY
-    gaps = (np.maximum(left - main.max(axis=0), main.min(axis=0) - left) / scale).max(axis=0)
+    whole = density.target.discrete
+    outside = np.maximum(pilots - main.max(axis=0), main.min(axis=0) - pilots)
+    gaps = (outside[:, -1] / (np.maximum(main.std(axis=0), whole) + TINY)).max(axis=0, initial=0)
+    gaps[whole & (outside > 0).all(axis=1).any(axis=0)] += _FAR
     labels = [v for v in density.discrete if v.family == "Categorical" and v.size > 1]
     gaps[density.target.mask(labels)] = 0  # their values are names, with no distance between them
     worst = max(float(gaps.max()), 0.0)
     name = density.target.names(np.argmax(gaps))
     message = f"a chain started from the prior settled at another mode in {name}"
-    message = message if worst > _FAR else f"{len(left)} chains from the prior settled in one place"
+    message = message if worst > _FAR else "the chains from the prior settled in one place"
     return Check(
         "other modes",
         worst <= _FAR,

@@ -8,6 +8,14 @@ import pandas as pd
 
 # The promise behind `trusted`: the error of each mean in posterior sds, and of each sd as a share.
 TOLERANCE = 0.1
+# It also covers these quantiles, to this many times that in sds.
+ENDS, ENDS_SLACK = (0.05, 0.95), 2
+# Tails are promised to the same share down to this probability, by three standard errors of this.
+LEAST_TAIL, TAIL_NOISE = 1e-6, TOLERANCE / 3
+PROMISE = (
+    "every mean is within 0.1 posterior sd, every sd within 10%, and the 5% and 95% quantiles "
+    "within 0.2 sd"
+)
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,7 @@ class Checks(tuple[Check, ...]):
     def verdict(self) -> str:
         """One sentence: the promise, or the first thing wrong and what to do about it."""
         if self.trusted:
-            return "trusted: every mean is within 0.1 posterior sd and every sd within 10%"
+            return f"trusted: {PROMISE}"
         worst = min(self, key=lambda check: (check.passed is not False, check.passed is True))
         opening = "not reliable" if worst.passed is False else "not checked"
         return f"{opening}: {worst.message}; {worst.remedy}"

@@ -34,15 +34,21 @@ _NEARLY = 100
 
 
 def pareto_k(log_ratios: Array) -> float:
-    """The shape of the ratios' upper tail."""
+    """The shape of the ratios' upper tail; infinite if it cannot be estimated.
+
+    No proposal of ours is exact, so ratios that are equal have lost their digits.
+    """
     finite = log_ratios[np.isfinite(log_ratios)]
-    if finite.size < _FEWEST:
+    if finite.size < _FEWEST or np.ptp(np.sort(finite)[-_LARGEST:]) < _ROUNDING:
         return np.inf
-    if np.ptp(np.sort(finite)[-_LARGEST:]) < _ROUNDING:
-        return -np.inf
     with np.errstate(all="ignore"):
         k = float(array_stats.psislw(-finite)[1])  # psislw negates its input
-    return np.inf if np.isnan(k) else k
+    return k if np.isfinite(k) else np.inf
+
+
+def has_tame_tail(sample: Weighted, limit: float = MAX_K, k: float | None = None) -> bool:
+    k = pareto_k(sample.log_ratios) if k is None else k
+    return k <= limit or (k < np.inf and sample.weights.max() < _SLIGHT / len(sample))
 
 
 def is_futile(sample: Weighted) -> bool:
@@ -57,7 +63,7 @@ def weight_checks(
     """`failure` is what a bad value means: the fit is wrong, or (None) it cannot be judged."""
     k, n, ess = pareto_k(sample.log_ratios), len(sample), sample.ess
     limit = MAX_K if ess >= _CLOSE * n else _STRICT_K
-    tame = k <= limit or sample.weights.max() < _SLIGHT / n
+    tame = has_tame_tail(sample, limit, k)
     heavy = (
         f"the importance weights have {'a light enough' if tame else 'too heavy a'} tail "
         f"(Pareto k {k:.2f})"
@@ -76,7 +82,8 @@ def weight_checks(
         ),
         Check("Pareto k", tame or failure, k, limit, heavy, remedy, growth),
     ]
-    return [*checks, *rounding_checks(reduced.target, sample.points, sample.weights)]
+    rounding = rounding_checks(reduced.target, sample.points, sample.weights)
+    return [*checks[: 2 if reduced.target.dim else 1], *rounding]  # with nothing to weigh, no k
 
 
 def unsound_share(target: Target, points: Array, weights: Array | None = None) -> float:

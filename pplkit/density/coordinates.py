@@ -42,6 +42,26 @@ class Standardised(LogDensity):
         return value, linear(root.T, slopes)
 
 
+class Rounded(LogDensity):
+    """Over real coordinates, of which the discrete ones count as the nearest whole number."""
+
+    def __init__(self, inner: Target) -> None:
+        self.inner, self.dim = inner, inner.dim
+
+    @property
+    def work(self) -> float:
+        return self.inner.work
+
+    def rounded(self, points: Array) -> Array:
+        return np.where(self.inner.discrete, np.round(points), points)
+
+    def logp(self, points: Array) -> Array:
+        return self.inner.logp(self.rounded(points))
+
+    def logp_and_gradient(self, points: Array) -> tuple[Array, Array]:
+        return self.inner.logp_and_gradient(self.rounded(points))
+
+
 class Holding(Target):
     """Over the coordinates not marked `held`, which keep their values in `point`."""
 

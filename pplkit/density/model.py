@@ -35,13 +35,20 @@ from pplkit.graph.rewrite import substitute
 from pplkit.graph.rows import merge_equal_rows
 from pplkit.numerics.arrays import Array, evenly, split
 
-# Checks follow this many evenly spaced elements of a longer Deterministic.
+# A fit's own checks follow this many evenly spaced elements of a longer Deterministic. The others
+# are checked when they are read.
 _MAX_CHECKED = 256
 
 
 def checked_elements(size: int) -> Array:
     """The elements of a Deterministic that the checks follow."""
     return evenly(np.arange(size), _MAX_CHECKED)
+
+
+def is_indicator(node: Node, dtype: str) -> bool:
+    """Whether it is the truth of some comparison, as a boolean or as 0 and 1."""
+    coded = node.op is fn.switch and all(x.equals(0) or x.equals(1) for x in node.args[1:])
+    return dtype == "bool" or node.op in fn.COMPARISONS or coded
 
 
 @dataclass(frozen=True, eq=False)
@@ -285,12 +292,6 @@ class Density:
     def free(self, values: Sequence[Array]) -> Array:
         """The inverse of `natural`."""
         return np.hstack(self._forward(*values))
-
-    def is_indicator(self, name: str) -> bool:
-        """Whether a Deterministic is the truth of some comparison, as a boolean or as 0 and 1."""
-        node = self.quantities[name].node
-        coded = node.op is fn.switch and all(x.equals(0) or x.equals(1) for x in node.args[1:])
-        return self.dtypes[name] == "bool" or node.op in fn.COMPARISONS or coded
 
     def require_continuous(self, method: str) -> None:
         if self.discrete:

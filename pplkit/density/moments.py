@@ -51,13 +51,23 @@ _SUBLINEAR = (fn.absolute, fn.maximum, fn.minimum, fn.softplus)
 @cached
 def with_every_moment(density: Density) -> Array:
     """For each promised column, whether it is proved to."""
+    proved = [has_every_moment(density, node) for node, _ in density.promised.values()]
+    return np.repeat(proved, [size for _, size in density.promised.values()])
+
+
+def has_every_moment(density: Density, node: Node) -> bool:
+    """Whether a function of the variables is proved to."""
+    return _tail(node, dict(_of_variables(density))) < Tail.UNKNOWN
+
+
+@cached
+def _of_variables(density: Density) -> dict[Node, Tail]:
     tails: dict[Node, Tail] = {}
     is_proper = not unguarded(density)
     for v in density.variables:
         law = _law(density, v.rv, tails) if is_proper or v.family in _BOUNDED else Tail.UNKNOWN
         tails[v.node] = Tail.BOUNDED if v.node.range == Range.UNIT else law
-    proved = [_tail(node, tails) < Tail.UNKNOWN for node, _ in density.promised.values()]
-    return np.repeat(proved, [size for _, size in density.promised.values()])
+    return tails
 
 
 def _law(density: Density, rv: Any, tails: dict[Node, Tail]) -> Tail:

@@ -25,6 +25,11 @@ def whole(rv: Any) -> Any:
     return rv.owner.inputs[0] if family_of(rv) == "MinibatchRandomVariable" else rv
 
 
+def is_vectorised(rv: Any) -> bool:
+    """Whether one call draws it for many values of its parents."""
+    return isinstance(rv.owner.op, RandomVariable) and not family_of(rv).startswith("CustomDist")
+
+
 def parameters(density: Density, rv: Any, data: Mapping[Any, Array]) -> list[Tensor]:
     """The parameters of a plain distribution, with `data` in place of the model's."""
     lower = density.lowering(data)
@@ -52,7 +57,7 @@ def simulate(
     op = rv.owner.op
     size = shape[: len(shape) - getattr(op, "ndim_supp", 0)]
     try:
-        if not isinstance(op, RandomVariable) or family_of(rv).startswith("CustomDist"):
+        if not is_vectorised(rv):
             return _one_by_one(density, change_dist_size(rv, size), values, rng, data or {})
         tensors = parameters(density, rv, data or {})
         found = density.program([(t.node, t.size) for t in tensors])(*values, rows=count)

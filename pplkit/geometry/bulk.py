@@ -72,7 +72,7 @@ def dispersed_starts(density: Density, count: int, rng: np.random.Generator) -> 
     points = np.array(starts).reshape(count, target.dim)
     if target is density.target:
         return points
-    whole = density.free(reduced.complete(points, rng))
+    whole = density.free(reduced.complete.free(points, rng))
     return np.where(np.isfinite(whole), whole, density.target.start)
 
 

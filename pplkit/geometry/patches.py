@@ -1,6 +1,7 @@
 """Where a low-dimensional density has its mass: one patch for each mode and discrete value."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 from scipy import special
@@ -8,9 +9,9 @@ from scipy import special
 from pplkit.density.coordinates import Holding
 from pplkit.density.interface import Target
 from pplkit.density.model import Density
-from pplkit.density.prior import prior_points
 from pplkit.density.variable import Variable
 from pplkit.errors import NotApplicableError, TooLargeError
+from pplkit.geometry.discrete import discrete_modes
 from pplkit.geometry.modes import modes_of
 from pplkit.geometry.peak import climb_from, first_peak, typical
 from pplkit.geometry.starts import from_prior, reined_in
@@ -31,8 +32,6 @@ _SUM_WORK, _ALWAYS, _EVALUATIONS = 2e9, 2**12, 500
 _FIRST_WINDOW, _LEAST_VALUES = 2048, 16
 # A window grows until its edges hold less than this share, and is refused with more than this.
 _EMPTY, _TOO_MUCH = 1e-12, 0.01
-# Draws from the prior that look for mass past a gap.
-_SCOUTS = 64
 # Climbs in all, the fewest and most for each combination, and when each stops.
 _CLIMBS, _CLIMBS_A_CASE, _ITERATIONS, _TOLERANCE = 8192, (2, 24), 100, 1e-3
 # They start within this of the first peak along a log or logit, with sds at most this many times
@@ -77,49 +76,24 @@ def find_patches(density: Density, target: Target) -> Patches:
 
 
 def _over_discrete(density: Density, target: Target) -> Patches:
-    """Widen a window of discrete values until its edges hold nothing, or it covers the support."""
+    """Widen a window of discrete values about each mode, until its edges hold nothing."""
     whole, most = target.discrete, MAX_COMBINATIONS[bool((~target.discrete).any())]
     most = affordable(_SUM_WORK, target.work * (1 if whole.all() else _EVALUATIONS), _ALWAYS, most)
     bounds = np.array([support(density, target.variables[i]) for i in target.owner[whole]], float).T
-    start = target.start[whole]
-    reach = np.floor((min(most / 4, _FIRST_WINDOW) ** (1 / whole.sum())) / 2) + 1
-    window = np.clip([start - reach, start + reach], *bounds)
-    if np.prod(bounds[1] - bounds[0] + 1) <= most:
-        window = bounds
+    windows = bounds[None]
+    if _volume(windows) > most:
+        tops = discrete_modes(density, target, bounds, NOTHING)
+        reach = np.floor(min(most / 4 / len(tops), _FIRST_WINDOW) ** (1 / whole.sum()) / 2) + 1
+        windows = np.clip(np.stack([tops - reach, tops + reach], axis=1), *bounds)
     found = None
-    while np.prod(window[1] - window[0] + 1) <= most:
-        axes = [np.arange(low, high + 1) for low, high in window.T]
-        values = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, len(axes))
-        found = _conditional_modes(density, target, values)
-        weights = special.softmax(found.log_mass)
-        values = found.centres[:, whole]
-        squares = (values - weights @ values) ** 2
-        # Each outer quarter's share of the mass and of the variance.
-        shares = weights[:, None] * (1 + squares / np.maximum(weights @ squares, TINY))
-        quarter = (window[1] - window[0]) / 4
-        edges = np.array(
-            [
-                (shares * (values <= window[0] + quarter)).sum(0),
-                (shares * (values >= window[1] - quarter)).sum(0),
-            ]
-        )
-        edges[window == bounds] = 0
-        found = Patches(found.centres, found.covs, found.log_mass, float(edges.sum()))
+    while _volume(windows) <= most:
+        found = _conditional_modes(density, target, _values_in(windows))
+        edges = np.array([_edges(found, whole, window, bounds) for window in windows])
+        found = replace(found, missed=float(edges.sum()))
         if found.missed < _EMPTY:
-            beyond = _beyond(density, target, found, window, bounds)
-            if not beyond.size:
-                break
-            found, window = (
-                None,
-                np.array(
-                    [np.minimum(window[0], beyond.min(0)), np.maximum(window[1], beyond.max(0))]
-                ),
-            )
-            continue
-        window = np.clip(
-            window + np.ceil(4 * quarter + 1) * (edges >= _EMPTY / edges.size) * [[-1], [1]],
-            *bounds,
-        )
+            break
+        widening = (np.diff(windows, axis=1) + 1) * (edges >= _EMPTY / edges.size) * [[-1], [1]]
+        windows = _without_inner(np.clip(windows + widening, *bounds))
     if found is None or found.missed > _TOO_MUCH:
         raise TooLargeError(
             f"Summing over {target.names(whole)} takes more than {most:,} combinations "
@@ -130,19 +104,42 @@ def _over_discrete(density: Density, target: Target) -> Patches:
     ]
 
 
-def _beyond(
-    density: Density, target: Target, found: Patches, window: Array, bounds: Array
-) -> Array:
-    """Discrete values with mass past an empty gap, among zero and draws from the prior."""
-    if (window == bounds).all():
-        return np.empty(0)
-    prior = prior_points(density, _SCOUTS, np.random.default_rng(0))[:, density.target.discrete]
-    best = found.centres[np.argmax(found.log_mass)]
-    values = np.clip(np.vstack([prior, np.zeros(prior.shape[1])]), *bounds)
-    values = values[((values < window[0]) | (values > window[1])).any(axis=1)]
-    points = np.tile(best, (len(values), 1))
-    points[:, target.discrete] = values
-    return values[target.logp(points) > target.at(best) + NOTHING / 2]
+def _volume(windows: Array) -> float:
+    """Of boxes of shape (boxes, 2, coordinates), which include both ends."""
+    return float(np.prod(windows[:, 1] - windows[:, 0] + 1, axis=1).sum())
+
+
+def _values_in(windows: Array) -> Array:
+    values = []
+    for i, (low, high) in enumerate(windows):
+        box = low + np.indices((high - low + 1).astype(int)).reshape(low.size, -1).T
+        values.append(box[~_within(box, windows[:i])])
+    return np.vstack(values)
+
+
+def _within(values: Array, windows: Array) -> Array:
+    """Which rows are in any of the windows."""
+    inside = (((low <= values) & (values <= high)).all(axis=1) for low, high in windows)
+    return reduce(np.logical_or, inside, np.zeros(len(values), bool))
+
+
+def _without_inner(windows: Array) -> Array:
+    """Less each that lies within another."""
+    windows = np.unique(windows, axis=0)
+    low, high = windows[:, None, 0], windows[:, None, 1]
+    holders = ((windows[:, 0] <= low) & (high <= windows[:, 1])).all(axis=2)
+    return windows[holders.sum(axis=1) == 1]
+
+
+def _edges(found: Patches, whole: Array, window: Array, bounds: Array) -> Array:
+    """The share of the mass and of the variance in each outer quarter of a window."""
+    weights, values = special.softmax(found.log_mass), found.centres[:, whole]
+    squares = (values - weights @ values) ** 2
+    shares = weights[:, None] * (1 + squares / np.maximum(weights @ squares, TINY))
+    shares[~_within(values, window[None])] = 0
+    quarter = (window[1] - window[0]) / 4
+    sides = values <= window[0] + quarter, values >= window[1] - quarter
+    return np.where(window == bounds, 0, [(shares * side).sum(axis=0) for side in sides])
 
 
 def _conditional_modes(density: Density, target: Target, values: Array) -> Patches:

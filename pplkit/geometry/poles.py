@@ -17,34 +17,37 @@ _HALVINGS, _NEARER, _FURTHER = 44, 1e-10, 1e-7
 _NO_MEAN, _NO_VARIANCE = 0.95, 0.45
 
 
-def divisors(density: Density) -> list[tuple[str, Node]]:
-    """What each Deterministic divides by, where that is continuous and may change sign."""
+def divisors(output: Node) -> list[Node]:
+    """What it divides by, where that is continuous and may change sign."""
     found = []
-    for name, (output, _) in density.promised.items():
-        for node in ancestry([output]):
-            base, exponent = fn.as_power(node)
-            if exponent < 0 and not node.whole:
-                while base.op is fn.absolute or (
-                    isinstance(base.op, fn.Power) and base.op.exponent > 0
-                ):
-                    base = base.args[0]
-                found += [(name, base)] * (base.range == Range.ANY)
+    for node in ancestry([output]):
+        base, exponent = fn.as_power(node)
+        if exponent < 0 and not node.whole:
+            while base.op is fn.absolute or (
+                isinstance(base.op, fn.Power) and base.op.exponent > 0
+            ):
+                base = base.args[0]
+            found += [base] * (base.range == Range.ANY)
     return found
 
 
 def without_poles(density: Density, moment_counts: Array, values: Sequence[Array]) -> Array:
-    """The counts, lowered by how fast each Deterministic grows where a divisor crosses zero."""
-    moment_counts = moment_counts.copy()
-    for name, node in divisors(density):
-        order = _pole_order(density, node, name, [v[:MAX_DRAWS] for v in values])
-        part = density.columns[name][0]
-        moment_counts[part] = np.minimum(
-            moment_counts[part], np.select([order > _NO_MEAN, order > _NO_VARIANCE], [0, 1], 2)
-        )
-    return moment_counts
+    """The counts of the promised columns, lowered to `pole_counts`."""
+    found = [pole_counts(density, *output, values) for output in density.promised.values()]
+    return np.minimum(moment_counts, np.concatenate(found))
 
 
-def _pole_order(density: Density, divisor: Node, name: str, values: list[Array]) -> Array:
+def pole_counts(density: Density, node: Node, size: int, values: Sequence[Array]) -> Array:
+    """The moments of each element, by how fast it grows where draws of a divisor cross zero."""
+    order, values = np.zeros(size), [v[:MAX_DRAWS] for v in values]
+    for divisor in divisors(node):
+        order = np.maximum(order, _pole_order(density, divisor, (node, size), values))
+    return np.select([order > _NO_MEAN, order > _NO_VARIANCE], [0, 1], 2)
+
+
+def _pole_order(
+    density: Density, divisor: Node, output: tuple[Node, int], values: list[Array]
+) -> Array:
     """For each element, p such that it grows as distance**-p towards a zero of the divisor."""
     signed = density.program([(divisor, divisor.size)])
     (draws,) = signed(*values)
@@ -58,7 +61,7 @@ def _pole_order(density: Density, divisor: Node, name: str, values: list[Array])
     t = np.zeros(crossing.size)
     for step in 0.5 ** np.arange(1, _HALVINGS + 1):
         t += step * (signed(*between(t + step))[0][np.arange(t.size), crossing] < 0)
-    quantity = density.program([density.promised[name]])
+    quantity = density.program([output])
     with np.errstate(all="ignore"):
         near, far = (
             np.array([quantity(*between(t + side * distance))[0] for side in (1, -1)])

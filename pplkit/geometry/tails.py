@@ -4,7 +4,9 @@ The density is followed far out along rays, and along ridges where other coordin
 conditional mode. If a slice through a generic point does not integrate, the whole does not.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -13,15 +15,16 @@ from pplkit.cache import cached
 from pplkit.density.coordinates import Holding
 from pplkit.density.interface import Target
 from pplkit.density.model import Density
-from pplkit.density.moments import with_every_moment
+from pplkit.density.moments import has_every_moment, with_every_moment
 from pplkit.density.prior import is_cut_off, may_be_heavy, unguarded
 from pplkit.density.variable import Variable
 from pplkit.errors import DataError, ImproperPosteriorError
 from pplkit.geometry.modes import is_only_mode
 from pplkit.geometry.peak import MAX_NEWTON, Peak, escaped, first_peak, involved, newton, typical
-from pplkit.graph.node import ancestry
+from pplkit.graph.evaluators.program import Program
+from pplkit.graph.node import Node, ancestry
 from pplkit.graph.ops import elementwise as fn
-from pplkit.numerics.arrays import TINY, Array, affordable
+from pplkit.numerics.arrays import TINY, Array, affordable, split
 from pplkit.structure.recentre import Recentred
 from pplkit.structure.reduced import reduced_of
 
@@ -38,6 +41,8 @@ _LEVEL, _LEVEL_RIDGE, _LEVEL_SHARE = 1e-4, 1e-3, 4e-3
 _STEADY, _STEADY_SHARE = 0.02, 0.1
 # A rise in a log that is more than rounding, and a growth for each unit that is exponential.
 _RISE, _EXPONENTIAL = 0.1, 0.2
+# A value that grows as a lower power of the reach than this is no exponential.
+_POLYNOMIAL = 3
 # A tail is ignored if it moves a moment by less than this share.
 _SLIGHT = 1e-4
 # A value that changes by less than this share has not moved.
@@ -56,11 +61,11 @@ _RAY_WORK, _RAYS, _MAX_RIDGES = 1e8, (8, 64), 8
 
 @dataclass(frozen=True)
 class _Walk:
-    """Log mass per unit of `reach` (log distance), and promised values; the base comes first."""
+    """Log mass per unit of `reach` (log distance), at `points`; the base comes first."""
 
     reach: Array
     log_mass: Array
-    values: Array
+    points: Array
 
     def slopes(self) -> Array:
         return np.diff(self.log_mass[1:]) / np.diff(self.reach[1:])
@@ -75,20 +80,26 @@ class _Walk:
         """Where the posterior is known to exist, mass that stops falling is rounding error."""
         return bool(self.slopes()[-1] > -_LEVEL)
 
-    def moment_counts(self, least_growth: float = 0.0) -> Array:
-        """2, 1 or 0 for each promised value: whether its share of a moment keeps growing.
+    def moment_counts(self, function: Callable[[Array], Array], least_growth: float = 0.0) -> Array:
+        """2, 1 or 0 for each of its values: whether its share of a moment keeps growing.
 
         Only values whose log grows faster than `least_growth`, per unit of reach, are judged.
         """
+        values = function(self.points)
         with np.errstate(all="ignore"):
-            floor = _ROUNDING * np.abs(self.values[0]) + TINY
-            size = np.log(np.abs(self.values - self.values[0]) + floor)
+            floor = _ROUNDING * np.abs(values[0]) + TINY
+            size = np.log(np.abs(values - values[0]) + floor)
         # The last two places where a value is finite; if it overflows at once, the overflow too.
         finite = np.logical_and.accumulate(np.isfinite(size), axis=0).sum(axis=0)
         rows = np.maximum(finite, _LONG_ENOUGH[True]) - np.array([[2], [1]])
         scale, size = size[1], np.minimum(np.take_along_axis(size, rows, axis=0), _OVERFLOW)
         span = np.diff(self.reach[rows], axis=0)[0]
         rising = (size[1] > size[0] + _RISE + least_growth * span) | (size[0] == _OVERFLOW)
+        before, last = self.slopes()[-2:]
+        if last < min(-_LEVEL, (1 - _STEADY_SHARE) * before):  # in the end that beats any power
+            with np.errstate(all="ignore"):
+                powers = (size[1] - size[0]) / np.diff(np.log(self.reach[rows]), axis=0)[0]
+            rising &= ~(powers < _POLYNOMIAL) | (size[0] == _OVERFLOW)
         out = np.full(finite.size, 2)
         for order in (2, 1):
             share = self.log_mass[rows] + order * size
@@ -98,19 +109,52 @@ class _Walk:
         return out
 
 
+@dataclass(frozen=True)
+class _Asked:
+    """Values whose moments are asked about in place of the promised ones."""
+
+    density: Density
+    node: Node
+    size: int
+
+    def values(self, target: Target, points: Array) -> Array:
+        if target is self.density.target:  # whose coordinates keep the digits of logs
+            (node,) = self.density.unconstrained([self.node], target.variables)
+            return Program(self.density.target.inputs, [(node, self.size)])(*target.split(points))[
+                0
+            ]
+        sizes = [v.size for v in self.density.variables]
+        free = split(target.promised_values(points), sizes)
+        return self.density.program([(self.node, self.size)])(*free)[0]
+
+
 def count_moments(density: Density) -> Array:
     """How many moments, up to 2, each promised column has. Raises if there is no posterior."""
-    target, proved = reduced_of(density).target, with_every_moment(density)
+    proved, hidden = with_every_moment(density), bool(density.graphs.deterministics)
+    targets = _targets(density, bool(proved.all()), hidden)
+    return np.where(proved, 2, np.min([moments_along(each, density) for each in targets], axis=0))
+
+
+def count_moments_of(density: Density, node: Node, size: int) -> Array:
+    """The same for each element of any function of the variables."""
+    if has_every_moment(density, node):
+        return np.full(size, 2)
+    asked, targets = _Asked(density, node, size), _targets(density, False, True)
+    return np.min([_moments_along(target, density, asked) for target in targets], axis=0)
+
+
+def _targets(density: Density, is_proved: bool, hidden: bool) -> list[Target]:
+    """Those to walk over; `hidden` says that more is asked about than the variables."""
+    target = reduced_of(density).target
     targets: list[Target] = [target]
     # Only the joint density shows the tails of what was integrated out, or far from its sites.
-    hidden = bool(density.graphs.deterministics)
     if isinstance(target, Recentred):
-        targets, hidden = [target.outline, *[target.given_scales] * (not proved.all())], True
-    wanted = unguarded(density) or (hidden and not proved.all())
+        targets, hidden = [target.outline, *[target.given_scales] * (not is_proved)], True
+    wanted = unguarded(density) or (hidden and not is_proved)
     is_reduced = not density.discrete and target is not density.target
     if is_reduced and wanted and density.target.dim <= MAX_NEWTON:
         targets.insert(0, density.target)
-    return np.where(proved, 2, np.min([moments_along(each, density) for each in targets], axis=0))
+    return targets
 
 
 def _refuse(target: Target, coordinates: Array, how: str) -> ImproperPosteriorError:
@@ -124,9 +168,14 @@ def _refuse(target: Target, coordinates: Array, how: str) -> ImproperPosteriorEr
 @cached
 def moments_along(target: Target, density: Density) -> Array:
     """`count_moments`, as far as walks over the coordinates of one target show."""
-    counts = np.full(density.promised_size, 2)
+    return _moments_along(target, density, None)
+
+
+def _moments_along(target: Target, density: Density, asked: _Asked | None) -> Array:
+    counts = np.full(asked.size if asked else density.promised_size, 2)
     if target.dim == 0:
         return counts
+    values = partial(asked.values, target) if asked else target.promised_values
     peak, base = first_peak(target), typical(target)
     sd, open_ended = base.normal.sd, target.mask(unguarded(density))
     noise = np.random.default_rng(0).normal(size=target.dim)
@@ -135,12 +184,12 @@ def moments_along(target: Target, density: Density) -> Array:
     if peak.direction is not None:
         _follow_trouble(target, peak, point, open_ended)
     # A concave log density with a mode has exponential tails, though exp of it may not.
-    in_exponent = _in_exponent(target)
+    in_exponent = _in_exponent(target, asked)
     suspects = target.transformed | in_exponent | (not is_only_mode(target, peak))
     troubled = np.zeros(target.dim, bool) if peak.direction is None else involved(peak.direction)
     order = np.lexsort((-sd, _rank_in_variable(target, sd), ~troubled, ~open_ended))
     runaway, is_proper = escaped(target, peak), not unguarded(density)
-    if is_proper and with_every_moment(density).all():
+    if is_proper and not asked and with_every_moment(density).all():
         suspects = runaway
     order = order[suspects[order]]
     for j, sign in product(order[: affordable(_RAY_WORK, target.work, *_RAYS)], (1, -1)):
@@ -149,19 +198,19 @@ def moments_along(target: Target, density: Density) -> Array:
             if open_ended[j] and walk.slopes()[-1] > -_LEVEL:
                 raise _refuse(target, j, "does not fall off in the tail of")
             if not (is_proper and walk.has_lost_digits()):
-                counts = np.minimum(counts, walk.moment_counts())
+                counts = np.minimum(counts, walk.moment_counts(values))
         # A plain coordinate may be a log in all but name, with values that grow as its exp.
         if in_exponent[j] and (walk := _ray(target, point, j, sign, sd[j], True)):
-            counts = np.minimum(counts, walk.moment_counts(least_growth=_EXPONENTIAL))
+            counts = np.minimum(counts, walk.moment_counts(values, least_growth=_EXPONENTIAL))
     heavy = target.mask([v for v in target.variables if may_be_heavy(v)])
     for j, sign in product(order[(open_ended | heavy | runaway)[order]][:_MAX_RIDGES], (1, -1)):
         ran = runaway[j] and peak.direction is not None and peak.direction[j] * sign > 0
         towards_edge = target.transformed[j] and sign < 0
         suspect = ran or (open_ended[j] if towards_edge else not _falls(target, base, j, sign))
-        walk = _ridge(target, base, j, sign) if suspect else None
+        walk = _ridge(target, j, sign) if suspect else None
         if walk and walk.is_steady() and not _cut(density, target, point, j, sign):
             if walk.slopes()[-1] <= -_LEVEL_RIDGE:
-                counts = np.minimum(counts, walk.moment_counts())
+                counts = np.minimum(counts, walk.moment_counts(values))
             elif open_ended[j] or (ran and not is_proper):
                 raise _refuse(target, j, "does not fall off along a ridge in")
             elif ran:
@@ -181,9 +230,9 @@ def _refuse_exact_fit(density: Density, scale: Variable) -> None:
             )
 
 
-def _in_exponent(target: Target) -> Array:
+def _in_exponent(target: Target, asked: _Asked | None) -> Array:
     """The plain coordinates that a promised value may take the exp of."""
-    if (graph := target.graph) is None:
+    if asked or (graph := target.graph) is None:
         return ~target.transformed
     outputs = (node for node, _ in graph.promised.values())
     sources = {x for node in ancestry(outputs) if node.op is fn.exp for x in node.sources}
@@ -230,15 +279,13 @@ def _distances(logarithmic: bool, sd: float, steps: dict[bool, Array]) -> tuple[
     return offsets, np.log(np.r_[sd, offsets[1:]])
 
 
-def _walk(
-    target: Target, logarithmic: bool, reach: Array, logp: Array, points: Array
-) -> _Walk | None:
+def _walk(logarithmic: bool, reach: Array, logp: Array, points: Array) -> _Walk | None:
     """A walk up to where the density is zero or cannot be computed, if that is long enough."""
     kept = int(np.argmin(np.r_[np.isfinite(logp), False]))
     if kept < _LONG_ENOUGH[bool(logarithmic)]:
         return None
     log_mass = logp[:kept] + (0 if logarithmic else reach[:kept])
-    return _Walk(reach[:kept], log_mass, target.promised_values(points[:kept]))
+    return _Walk(reach[:kept], log_mass, points[:kept])
 
 
 def _ray(
@@ -247,7 +294,7 @@ def _ray(
     offsets, reach = _distances(logarithmic, sd, _RAY)
     points = np.tile(point, (len(offsets), 1))
     points[:, j] += sign * offsets
-    return _walk(target, logarithmic, reach, target.logp(points), points)
+    return _walk(logarithmic, reach, target.logp(points), points)
 
 
 def _falls(target: Target, base: Peak, j: int, sign: int) -> bool:
@@ -264,8 +311,10 @@ def _falls(target: Target, base: Peak, j: int, sign: int) -> bool:
     return target.at(base.point + sign * distance * line) < base.logp - _GONE - allowance
 
 
-def _ridge(target: Target, base: Peak, j: int, sign: int) -> _Walk | None:
+@cached
+def _ridge(target: Target, j: int, sign: int) -> _Walk | None:
     """Walk along coordinate j with the plain coordinates integrated out by Laplace's method."""
+    base = typical(target)
     offsets, reach = _distances(target.transformed[j], base.normal.sd[j], _RIDGE)
     moving = ~target.transformed & (np.arange(target.dim) != j)
     point, found, points = base.point.copy(), [], []
@@ -279,4 +328,4 @@ def _ridge(target: Target, base: Peak, j: int, sign: int) -> _Walk | None:
             point[moving], spread[moving] = inner.point, inner.normal.sd
         found.append(inner.log_mass if moving.any() else target.at(point))
         points.append(point + spread)
-    return _walk(target, target.transformed[j], reach, np.array(found), np.array(points))
+    return _walk(target.transformed[j], reach, np.array(found), np.array(points))

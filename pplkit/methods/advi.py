@@ -124,7 +124,7 @@ def run_advi(run: Run, family: str = "meanfield") -> Fit:
         too_narrow = np.nanmin(errors.ratio, initial=1) < 1 - TOLERANCE and target.dim > 1
         return "use family='fullrank'" if too_narrow and not full else "use pk.fit"
 
-    checks, mass = error_checks(run, posterior, normal, remedy)
+    posterior, checks, mass = error_checks(run, posterior, normal, remedy)
     message = f"the ELBO's greatest remaining slope is {slope:.1g}"
     checks.append(
         Check("convergence", slope < _GOOD_ENOUGH, slope, _GOOD_ENOUGH, message, "use pk.fit")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +12,13 @@ from pplkit.checks.accuracy import (
     Columns,
     Errors,
     Moments,
-    independent_noise,
-    noise_check,
     not_measured,
 )
 from pplkit.checks.modes import modes_check
-from pplkit.checks.verdict import Check
+from pplkit.checks.verdict import ENDS, TOLERANCE, Check
 from pplkit.checks.weights import weight_checks
 from pplkit.clock import Stopwatch
+from pplkit.density.model import Density
 from pplkit.errors import NotApplicableError
 from pplkit.geometry.bulk import laplace_mixture
 from pplkit.geometry.modes import modes_of
@@ -30,14 +29,16 @@ from pplkit.methods.nuts import run_nuts
 from pplkit.methods.run import Run
 from pplkit.methods.split import run_split
 from pplkit.methods.weighing import MAX_WEIGHED, draws_are_cheap, importance_sample
-from pplkit.numerics.arrays import Array, affordable, weighted_moments
+from pplkit.numerics.arrays import Array, affordable
 from pplkit.numerics.laws import Law, mapped_normal
 from pplkit.numerics.normal import Normal, even_points
 from pplkit.numerics.proposal import Proposal, Weighted
 from pplkit.numerics.stratified import Stratified
 from pplkit.results.draws import Draws
+from pplkit.results.estimates import hides_rare_values
 from pplkit.results.fit import Evidence, Fit
 from pplkit.results.posterior import Posterior
+from pplkit.results.quantity import Quantity
 from pplkit.structure.recentre import Recentred
 from pplkit.structure.reduced import reduced_of
 
@@ -71,6 +72,13 @@ def coordinate_labels(run: Run) -> list[str]:
     return labels
 
 
+def by_name_only(
+    density: Density, law: Callable[[str], Law | None]
+) -> Callable[[Quantity], Law | None]:
+    """For a method that has laws only for what the model names."""
+    return lambda q: law(q.name) if q.is_named(density) else None
+
+
 def normal_posterior(
     run: Run, normal: Normal, response: Callable[[], Array | None] = lambda: None
 ) -> Posterior:
@@ -79,7 +87,7 @@ def normal_posterior(
     by_name = {v.name: v for v in density.variables}
 
     def draws(z: Array) -> Draws:
-        return Draws.of(density, density.natural(normal.at(z)))
+        return Draws.at(density, normal.at(z))
 
     def law(name: str, sd: Array = normal.sd) -> Law | None:
         variable = by_name.get(name)
@@ -95,42 +103,33 @@ def normal_posterior(
 
     return run.posterior(
         None,
-        lambda count: draws(np.random.default_rng(seed).standard_normal((count, mean.size))),
-        make_sample=lambda: draws(
-            even_points(sample_size(run), mean.size, np.random.default_rng(seed))
+        lambda count, rng: draws(rng.standard_normal((count, mean.size))),
+        make_sample=cache(
+            lambda: draws(even_points(sample_size(run), mean.size, np.random.default_rng(seed)))
         ),
-        make_law=law,
+        make_law=by_name_only(density, law),
         linear_response=corrected,
     )
 
 
 def reported_moments(posterior: Posterior) -> Moments:
-    """The means and sds that a fit reports for the promised columns."""
+    """What a fit reports for the promised columns, before anything is refined."""
     found = []
     for name, (_, elements) in posterior.density.columns.items():
-        if law := posterior.make_law(name):
-            found.append(np.array(law.moments())[:, elements])
+        law, sample = posterior.make_law(Quantity.of(posterior.density, name)), posterior.sample
+        if law is None or law.family == "draws":
+            found.append(Moments.weighted(sample.get(name, elements), sample.weights).rows)
         else:
-            found.append(
-                np.array(
-                    weighted_moments(posterior.sample.get(name, elements), posterior.sample.weights)
-                )
-            )
-    return Moments(*np.hstack(found))
-
-
-def draws_check(run: Run, draws: Draws, names: list[str], moment_counts: Array) -> Check:
-    """Whether independent draws are enough for the means and sds of these quantities."""
-    columns = run.columns(moment_counts, names)
-    values = np.hstack([draws.get(name, run.density.columns[name][1]) for name in names])
-    weights = np.full(len(draws), 1 / len(draws)) if draws.weights is None else draws.weights
-    return noise_check(independent_noise(values, weights, columns), columns, "take more draws")
+            ends = law.ppf(np.repeat(ENDS, elements.size), np.tile(elements, 2)).reshape(2, -1)
+            found.append(np.vstack([law.moments_of(elements), ends]))
+    rows = np.hstack(found)
+    return Moments(rows[0], rows[1], rows[2:])
 
 
 def error_checks(
     run: Run, posterior: Posterior, own: Normal, remedy: Callable[[Errors], str]
-) -> tuple[list[Check], Evidence | None]:
-    """An approximation's checks, and the true evidence if they give it.
+) -> tuple[Posterior, list[Check], Evidence | None]:
+    """An approximation with its reference, its checks, and the true evidence if they give it.
 
     Its error is measured by importance sampling from it and from every mode found, or by chains
     in a hierarchy that is beyond that. `own` is the approximation on all the free coordinates.
@@ -138,9 +137,9 @@ def error_checks(
     density, reduced = run.density, reduced_of(run.density)
     target = reduced.target
     if target.dim > MAX_WEIGHED and not isinstance(target, Recentred):
-        return [_unmeasured(f"{target.dim:,} coordinates are too many")], None
+        return posterior, [_unmeasured(f"{target.dim:,} coordinates are too many")], None
     if not reduced.is_marginal:
-        return [_unmeasured("the discrete variables are too entangled")], None
+        return posterior, [_unmeasured("the discrete variables are too entangled")], None
     modes, own = modes_of(target, density), own.marginal(reduced.kept)
     fitted = reported_moments(posterior)
     columns = run.columns(without_poles(density, count_moments(density), posterior.sample.free))
@@ -154,12 +153,28 @@ def error_checks(
     found = _by_weights(run, own, columns, audit) if weighs else None
     if has_chains and not (found and found.is_decisive):
         found = _by_chains(run, audit) or found
-    accuracy, reliability, mass = found or ([_unmeasured("the chains mix too poorly")], [], None)
+    found = found or _Measured([_unmeasured("the chains mix too poorly")], [], None, None)
+    accuracy = [*found.accuracy, *_rare_value_checks(found.draws, fitted, columns)]
     visitors = run.rng.standard_normal((_VISITORS if len(modes.peaks) > 1 else 1, target.dim))
     inside = target.from_model(own.at(visitors))
     elsewhere = modes_check(target, modes, inside, "use pk.fit, which weighs every mode")
     checks = [elsewhere, *accuracy] if elsewhere.passed is False else [*accuracy, elsewhere]
-    return [*checks, *reliability], mass
+    checks += found.reliability
+    reference = found.draws if all(check.passed for check in checks) else None
+    return replace(posterior, reference=reference), checks, found.evidence
+
+
+def _rare_value_checks(draws: Draws | None, fitted: Moments, columns: Columns) -> list[Check]:
+    """One that is not passed, if a Deterministic turns large where no draw would show it."""
+    if draws is None:
+        return []
+    for name, (node, _) in draws.density.promised.items():
+        part = draws.density.columns[name][0]
+        hidden = hides_rare_values(draws, node, Moments(fitted.mean[part], fitted.sd[part]))
+        if (hidden := np.flatnonzero(hidden & (columns.floor[part] == 0))).size:
+            message = f"{columns.label(part.start + hidden[0])} hangs on an event too rare to draw"
+            return [Check("rare values", None, np.nan, TOLERANCE, message, "use pk.fit")]
+    return []
 
 
 class _Measured(NamedTuple):
@@ -168,6 +183,7 @@ class _Measured(NamedTuple):
     accuracy: list[Check]
     reliability: list[Check]
     evidence: Evidence | None
+    draws: Draws | None
 
     @property
     def is_decisive(self) -> bool:
@@ -189,11 +205,15 @@ def _by_weights(
     if is_new and not isinstance(target, Recentred):  # in whose coordinates it is no normal
         normals, shares = [*normals, own], [*shares, 1.0]
 
+    draws = None
+
     def judge(sample: Weighted) -> list[Check]:
         if not sample.ess or (sample.ess < _HOPELESS and (columns.moment_counts == 2).all()):
             return [_unmeasured("the posterior is too far from normal")]
-        values = density.promised_values(reduced.complete(sample.points, Stratified(run.rng)))
-        return audit(Moments.weighted(values, sample.weights))
+        nonlocal draws
+        values = reduced.complete(sample.points, Stratified(run.rng))
+        draws = Draws.weighted(density, values, sample.weights)
+        return audit(Moments.weighted(draws.promised(), draws.weights))
 
     least = _PLENTY * draws_are_cheap(target, width)
     sample, accuracy = importance_sample(
@@ -202,7 +222,7 @@ def _by_weights(
     weights = weight_checks(sample, reduced, _ELSEWHERE, failure=None)
     is_reliable = all(check.passed for check in weights)
     evidence = Evidence(*sample.log_mass, "importance sampling") if is_reliable else None
-    return _Measured(accuracy, weights, evidence)
+    return _Measured(accuracy, weights, evidence, draws)
 
 
 def _by_chains(run: Run, audit: Callable[[Moments], list[Check]]) -> _Measured | None:
@@ -224,7 +244,7 @@ def _by_chains(run: Run, audit: Callable[[Moments], list[Check]]) -> _Measured |
                 evidence = None
                 with suppress(NotApplicableError):
                     evidence = bridge(fit.source.sample, run.rng)
-                return _Measured(accuracy, reliability, evidence)
+                return _Measured(accuracy, reliability, evidence, fit.source.sample)
     return None
 
 

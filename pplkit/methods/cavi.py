@@ -20,7 +20,12 @@ from pplkit.graph.node import Node
 from pplkit.graph.ops import elementwise as fn
 from pplkit.graph.ops.linear import fold
 from pplkit.graph.ops.moves import concat, gather
-from pplkit.methods.approximation import approximate_evidence, error_checks, sample_size
+from pplkit.methods.approximation import (
+    approximate_evidence,
+    by_name_only,
+    error_checks,
+    sample_size,
+)
 from pplkit.methods.run import Names, Run, Seed, named_method
 from pplkit.numerics.arrays import TINY, Array, affordable, split
 from pplkit.numerics.laws import Law, Named, Tabulated
@@ -133,7 +138,7 @@ def run_cavi(run: Run) -> Fit:
     free = density.free([values[:_SUMMARISED] for values in posterior.sample.free])
     free = free[np.isfinite(free).all(axis=1)]
     own = Normal(free.mean(axis=0), free.std(axis=0))
-    checks, mass = error_checks(run, posterior, own, lambda _: "use pk.gibbs or pk.fit")
+    posterior, checks, mass = error_checks(run, posterior, own, lambda _: "use pk.gibbs or pk.fit")
     message = f"after {len(elbo):,} passes the parameters change by {change:.1g} in a pass"
     checks.append(
         Check("convergence", change < _GOOD_ENOUGH, change, _GOOD_ENOUGH, message, "use pk.gibbs")
@@ -212,7 +217,7 @@ def _posterior(run: Run, field: MeanField, state: list[Array]) -> Posterior:
 
     return run.posterior(
         None,
-        lambda count: draws(count, np.random.default_rng(seed)),
+        draws,
         make_sample=sample,
-        make_law=law,
+        make_law=by_name_only(density, law),
     )

@@ -1,6 +1,6 @@
 """The exact posterior: in closed form, by quadrature and summation, or by both."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pymc as pm
@@ -10,20 +10,14 @@ from pplkit.density.model import Density
 from pplkit.density.prior import unguarded
 from pplkit.errors import NotApplicableError, TooLargeError
 from pplkit.geometry.patches import MAX_COMBINATIONS, combinations_needed
-from pplkit.geometry.poles import MAX_DRAWS, divisors, without_poles
 from pplkit.geometry.tails import count_moments, moments_along
-from pplkit.methods.approximation import draws_check, sample_size
-from pplkit.methods.drawing import until_passed
+from pplkit.methods.approximation import sample_size
 from pplkit.methods.lattice import MAX_DIM, require_affordable
 from pplkit.methods.run import Names, Run, Seed, named_method
 from pplkit.methods.solutions import ClosedForm, Quadrature, Solution
-from pplkit.results.draws import Draws
 from pplkit.results.fit import Fit
 from pplkit.structure.analysis import structure_of
 from pplkit.structure.collapse import Collapsed, collapsed_of
-
-# The most draws, and numbers in all, behind the Deterministics that have no formula.
-_MOST_DRAWS, _ROOM = 2**21, 4e7
 
 
 def exact(
@@ -126,29 +120,15 @@ def run_exact(run: Run) -> Fit:
     else:
         solution = Quadrature(collapsed, counts)
     run.clock.lap("run")
-    if divisors(density):
-        counts = without_poles(
-            density, counts, solution.draws(MAX_DRAWS, np.random.default_rng(0)).free
-        )
-
-    def sample_of(rows: int) -> Draws:
-        return solution.sample(rows, np.random.default_rng([seed, 1]))
-
-    checks, sample = solution.checks(), cache(lambda: sample_of(sample_size(run)))
-    if drawn := [name for name in density.promised if solution.needs_draws(name)]:
-        counts = np.minimum(counts, count_moments(density))
-        enough, more = until_passed(
-            sample_of,
-            lambda draws: [draws_check(run, draws, drawn, counts)],
-            sample_size(run),
-            min(_MOST_DRAWS, _ROOM / counts.size),
-        )
-        checks, sample = checks + more, cache(lambda: enough)
+    sample = cache(lambda count: solution.sample(count, np.random.default_rng([seed, count])))
+    first = partial(sample, sample_size(run))
     posterior = run.posterior(
         counts,
-        lambda count: solution.draws(count, np.random.default_rng(seed)),
-        make_sample=sample,
-        make_law=lambda name: solution.law(name, sample),
+        solution.draws,
+        collapsed.complete,
+        make_sample=first,
+        make_more=sample,
+        make_law=cache(lambda quantity: solution.law(quantity, first)),
         solution=solution,
     )
-    return run.finish("exact", posterior, checks, solution.evidence)
+    return run.finish("exact", posterior, solution.checks(), solution.evidence)

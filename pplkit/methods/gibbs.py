@@ -26,7 +26,7 @@ from pplkit.methods.run import (
     require_room,
     whole_number,
 )
-from pplkit.numerics.arrays import Array, split
+from pplkit.numerics.arrays import Array, evenly, split
 from pplkit.results.draws import Draws
 from pplkit.results.fit import Fit
 from pplkit.structure.analysis import structure_of
@@ -39,6 +39,8 @@ _MOST_DRAWS, _COPIES = 100_000, 4
 MAX_SWEEP_WORK, _EXTRA_WORK = 2e9, 1e10
 # The whole state is kept this many times in each chain, for the checks.
 _STOPS = 10
+# The pilots are compared with up to this many draws of the main chains.
+_SEEN = 1000
 
 
 def gibbs(
@@ -112,7 +114,7 @@ def run_gibbs(run: Run, tune: int = 500, chains: int = 4) -> Fit:
         )
     run.clock.lap("compile")
     if starts is None:
-        pilots = pilot_chains(sweep, chains, run.rng)
+        pilots, visited = pilot_chains(sweep, chains, run.rng)
         running = pilots[:chains]
         run.clock.lap("check")
     else:
@@ -126,11 +128,12 @@ def run_gibbs(run: Run, tune: int = 500, chains: int = 4) -> Fit:
 
     def draw(count: int) -> Draws:
         nonlocal records, states
-        more, states = advance(running, count - records.shape[1], record=True, stops=_STOPS)
-        records = np.concatenate([records, more], axis=1) if records.size else more
+        if count > records.shape[1]:
+            more, states = advance(running, count - records.shape[1], record=True, stops=_STOPS)
+            records = np.concatenate([records, more], axis=1) if records.size else more
         columns = split(records.reshape(-1, sweep.width), sizes)
         run.clock.lap("run")
-        return Draws(density, dict(zip(names, columns, strict=True)), chains=chains)
+        return Draws(density, dict(zip(names, columns, strict=True)), chains=chains, is_chain=True)
 
     def all_values(found: Draws) -> list[Array]:
         return by_variable(density, states) if run.chosen else found.free
@@ -148,12 +151,13 @@ def run_gibbs(run: Run, tune: int = 500, chains: int = 4) -> Fit:
     values = all_values(found)
     modes = [chain_modes_check(density, values, chains)] if reduced_of(density).is_marginal else []
     if starts is None and all(check.passed for check in modes):
-        left = np.array([pilot.state for pilot in pilots])
-        left, main = (density.free(by_variable(density, x)) for x in (left, states))
-        modes = [pilot_check(density, left, main), *movement_checks(density, values)]
+        main = density.free([evenly(x, _SEEN) for x in values])
+        modes = [pilot_check(density, visited, main), *movement_checks(density, values)]
     if not run.chosen:
         checks += cross_checks(density, values, run.columns(counts))
-    posterior = run.posterior(counts, lambda _: found, is_chain=True)
+    posterior = run.posterior(
+        counts, lambda *_: found, make_more=lambda count: draw(count // chains), is_chain=True
+    )
     return run.finish("gibbs", posterior, modes + checks, values=values)
 
 

@@ -12,8 +12,7 @@ from pplkit.geometry.modes import modes_of
 from pplkit.geometry.poles import MAX_DRAWS, without_poles
 from pplkit.geometry.tails import count_moments
 from pplkit.methods.run import DEFAULT_DRAWS, Run
-from pplkit.methods.weighing import MAX_WEIGHED, draws_are_cheap, importance_sample
-from pplkit.numerics.arrays import Array
+from pplkit.methods.weighing import MAX_WEIGHED, draws_are_cheap, importance_sample, weighed
 from pplkit.numerics.proposal import Proposal, Weighted
 from pplkit.numerics.stratified import resampled
 from pplkit.results.draws import Draws
@@ -23,6 +22,8 @@ from pplkit.structure.reduced import reduced_of
 # The ESS aimed at is this much more than a normal posterior would need, and this many times that
 # where draws are cheap.
 _SPARE, _IF_CHEAP = 1.1, 3
+# The most work for more draws, past which sampling towards a tail is the cheaper.
+_MORE_WORK = 2e10
 _REMEDY = "use pk.gibbs or pk.nuts"
 
 
@@ -41,23 +42,24 @@ def run_importance(run: Run) -> Fit:
         raise NotApplicableError(
             "The posterior has a funnel, whose neck importance weights cannot see."
         )
-    if (counts < 2).any():
-        label = run.columns(counts).label(int(np.argmin(counts)))
+    columns = run.columns(counts)
+    if (heavy := (counts < 2) & ~columns.derived).any():
+        label = columns.label(int(np.argmax(heavy)))
         raise NotApplicableError(f"The tails of {label} are too heavy for importance weights.")
     run.clock.lap("check")
-    values: list[Array] = []
+    draws = Draws(density, {})
+
+    def completed(sample: Weighted, rng: np.random.Generator) -> Draws:
+        return Draws.weighted(density, reduced.complete(sample.points, rng), sample.weights)
 
     def judge(sample: Weighted) -> list[Check]:
-        nonlocal values, counts
+        nonlocal draws, counts
         if not sample.ess:
             raise NotApplicableError("No draw from the approximation has positive density.")
-        values, rows = (
-            reduced.complete(sample.points, run.rng),
-            resampled(sample.weights, MAX_DRAWS, run.rng),
-        )
-        counts = without_poles(density, counts, [v[rows] for v in values])
+        draws = completed(sample, run.rng)
+        counts = without_poles(density, counts, draws.resampled(MAX_DRAWS, run.rng).free)
         columns = run.columns(counts)
-        noise = independent_noise(density.promised_values(values), sample.weights, columns)
+        noise = independent_noise(draws.promised(), draws.weights, columns)
         return [*weight_checks(sample, reduced, _REMEDY), noise_check(noise, columns, _REMEDY)]
 
     ess = _SPARE * (run.precision / noise_limit(counts.size)) ** 2
@@ -67,17 +69,17 @@ def run_importance(run: Run) -> Fit:
     run.clock.lap("run")
     seed = run.seed()
 
-    def rows(count: int) -> Array:
-        return resampled(sample.weights, count, np.random.default_rng(seed))
+    def more(count: int) -> Draws | None:
+        rng = np.random.default_rng([seed, count])
+        if count * target.work > _MORE_WORK:
+            return None
+        return completed(
+            sample.joined(weighed(target, sample.proposal, count - len(draws), rng)), rng
+        )
 
-    def draws(count: int) -> Draws:
-        chosen = rows(count)
-        return Draws.of(density, [v[chosen] for v in values])
-
-    checks = [*checks, modes_check(target, modes, sample.points[rows(DEFAULT_DRAWS)], _REMEDY)]
-    posterior = run.posterior(
-        counts, draws, make_sample=lambda: Draws.of(density, values, sample.weights)
-    )
+    visitors = sample.points[resampled(sample.weights, DEFAULT_DRAWS, run.rng)]
+    checks = [*checks, modes_check(target, modes, visitors, _REMEDY)]
+    posterior = run.posterior(counts, draws.resampled, make_sample=lambda: draws, make_more=more)
     return run.finish(
         "importance", posterior, checks, Evidence(*sample.log_mass, "importance sampling")
     )

@@ -1,7 +1,7 @@
 """The posterior mode, and Laplace's normal approximation about it."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Literal
 
 import numpy as np
@@ -22,6 +22,7 @@ from pplkit.graph.evaluators.program import Program
 from pplkit.graph.node import symbol
 from pplkit.methods.approximation import (
     approximate_evidence,
+    by_name_only,
     coordinate_labels,
     error_checks,
     normal_posterior,
@@ -86,7 +87,6 @@ def find_map(
 
 def _highest(run: Run, scale: str) -> dict[str, Array]:
     density, target = run.density, _target(run, scale, "find_map")
-    require_mode(target, first_peak(target))
     normal = _best_mode(run, target, lambda peak: peak.logp).normal
     z = np.random.default_rng(0).standard_normal((probe_count(density), target.dim))
     compare_with_pymc(density, normal.at(z))
@@ -166,7 +166,7 @@ def _target(run: Run, scale: str, method: str) -> Target:
 def _best_mode(run: Run, target: Target, merit: Callable[[Peak], float]) -> Peak:
     """With a full Hessian if the size allows. A funnel's neck gives way to a smooth mode."""
     first = first_peak(target)
-    if first.ending not in ("mode", "boundary"):
+    if first.ending not in ("mode", "boundary", "kink"):
         require_mode(target, first)
     peaks = [peak for peak in modes_of(target, run.density).peaks if peak.ending != "slab"]
     if reduced_of(run.density).target is not run.density.target:  # a hierarchy's mass is elsewhere
@@ -200,7 +200,7 @@ def run_laplace(run: Run, scale: str = "unconstrained") -> Fit:
         if scale == "unconstrained" or target is density.target
         else "try scale='unconstrained', or use pk.fit"
     )
-    checks, mass = error_checks(run, posterior, peak.normal, lambda _: remedy)
+    posterior, checks, mass = error_checks(run, posterior, peak.normal, lambda _: remedy)
     evidence = approximate_evidence(
         peak.log_mass + float(jacobian), "Laplace's approximation", mass
     )
@@ -249,9 +249,9 @@ def _natural(run: Run, peak: Peak) -> tuple[Posterior, Gaussian]:
 
     posterior = run.posterior(
         None,
-        lambda count: draws(np.random.default_rng(seed).standard_normal((count, target.dim))),
-        make_sample=lambda: draws(spread()),
-        make_law=law,
+        lambda count, rng: draws(rng.standard_normal((count, target.dim))),
+        make_sample=cache(lambda: draws(spread())),
+        make_law=by_name_only(density, law),
     )
     labels = [label for name in parts for label in run.naming.labels(name)]
     outside = _mass_outside(

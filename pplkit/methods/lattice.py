@@ -5,7 +5,7 @@ cautious estimate of the error. See Trefethen and Weideman (2014), The exponenti
 trapezoidal rule.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -19,6 +19,7 @@ from pplkit.errors import TooLargeError
 from pplkit.geometry.patches import Patches
 from pplkit.graph.evaluators.program import Program
 from pplkit.graph.ops.moves import gather
+from pplkit.graph.thresholds import has_steps
 from pplkit.numerics.arrays import Array, affordable, evenly, weighted_moments
 from pplkit.numerics.bijection import Bijection
 from pplkit.numerics.curves import EVEN, Curve, stretched
@@ -51,6 +52,8 @@ _CLAIM_DOF = 30
 _METROPOLIS = 3, 50
 # Unequal, so that no row of points lies along a diagonal wall, where halving would hide the error.
 _STEPS = np.array([1, 0.9423, 0.8917])
+# Points within this factor of the lightest that is used stand for those that are not.
+_OUTERMOST = 100
 # The error is estimated on at most this many elements of each quantity.
 _FOLLOWED = 3
 
@@ -71,7 +74,13 @@ def _too_dear(variables: Sequence[Variable], most: int) -> TooLargeError:
 
 
 class Lattice:
-    """One grid, laid over each patch. Only the axis `first` is sure to run along its coordinate."""
+    """One grid, laid over each patch. Only the axis `first` is sure to run along its coordinate.
+
+    Its `error` is that of the mass and of the variables named `free`. `relevance` is each point's
+    greatest share of the mass or of a moment.
+    """
+
+    _tests: Array  # weights that give the mass, and each followed value's standardised moments
 
     def __init__(
         self,
@@ -79,6 +88,7 @@ class Lattice:
         patches: Patches,
         box: Bijection,
         moment_counts: Array,
+        free: Collection[str],
         first: int = 0,
     ) -> None:
         self.target, self.patches, self.box, self.moment_counts = (
@@ -87,12 +97,20 @@ class Lattice:
             box,
             moment_counts,
         )
+        self._free = free
         self.smooth = np.flatnonzero(~target.discrete)
         self.dim, self.first = self.smooth.size, first
         self._frame()
         self._program, self._orders = self._followed()
         self.most = affordable(_MAX_WORK, self._program.work, _ALWAYS, _MAX_POINTS[self.dim])
         self._refine()
+        # Deterministics shape the grid, but are checked on it only when they are read.
+        self.relevance = np.abs(self._tests).max(axis=0).ravel()
+        if self.dim:
+            self._tests = self._tests[
+                np.r_[True, np.tile(np.compress(self._orders > 1, self._is_free), 2)]
+            ]
+            self._errors()
 
     def _frame(self) -> None:
         """Centres and roots in the coordinates that the box maps to the whole line."""
@@ -116,8 +134,11 @@ class Lattice:
     def _followed(self) -> tuple[Program, Array]:
         """The log density with a few promised values, and how many moments each of those has."""
         outputs, orders, start = [(self.target.node, 1)], [], 0
-        for node, size in self.target.promised.values():
-            chosen = evenly(np.arange(size), _FOLLOWED)
+        self._is_free: list[bool] = []
+        for name, (node, size) in self.target.promised.items():
+            is_free = name in self._free
+            chosen = evenly(np.arange(size), _FOLLOWED * (is_free or not has_steps(node)))
+            self._is_free += [is_free] * chosen.size
             outputs.append((gather(node, chosen), chosen.size))
             orders.append(self.moment_counts[start + chosen])
             start += size
@@ -196,10 +217,18 @@ class Lattice:
             tests = np.vstack([self.weights, z * self.weights, z * self.weights * z / 2])
             self._tests = np.nan_to_num(tests).reshape(-1, *self.shape)
 
-    @property
-    def relevance(self) -> Array:
-        """Each point's greatest share of the mass or of a moment."""
-        return np.abs(self._tests).max(axis=0).ravel()
+    def errors_of(self, values: Array, used: Array) -> Array:
+        """For columns of values at the points marked `used`: the error of their mean and sd."""
+        places = np.indices(self.shape)[1:].reshape(self.dim, -1)[:, used]
+        weights, ends = self.weights[used], np.array(self.shape[1:])[:, None] - 1
+        at_edge = (np.minimum(places, ends - places) < 2).any(axis=0)
+        at_edge |= weights < _OUTERMOST * weights.min()
+        thinned = 2**self.dim * (places % 2 == 0).all(axis=0) - 1
+        mean, sd = weighted_moments(values, weights / weights.sum())
+        with np.errstate(all="ignore"):
+            z = (values - mean) / np.where(sd > CONSTANT * np.abs(mean), sd, np.inf)
+            gaps = (np.abs((weights * thinned) @ test) for test in (z, z**2 / 2))
+            return np.maximum(*gaps) + (weights * at_edge) @ z**2
 
     def _cells(self, index: Array) -> tuple[Array, Array]:
         patch, *places = np.unravel_index(index, self.shape)
@@ -259,7 +288,7 @@ class Lattice:
         d = self.dim
         slabs, own = zip(*(self._along(axis) for axis in range(d)), strict=True)
         edges = np.array([[slab[:2].sum(), slab[-2:].sum()] for slab in slabs]) / self.step[:, None]
-        thinned = self._tests[(..., *[slice(None, None, 2)] * d)].reshape(len(self._tests), -1)
+        thinned = self._tests[:, :, *[slice(None, None, 2)] * d].reshape(len(self._tests), -1)
         whole = self._tests.reshape(len(thinned), -1).sum(axis=1)
         joint = np.abs(2**d * thinned.sum(axis=1) - whole).max()
         gaps = np.array(own) + max(0, joint - sum(own)) / d  # what no single axis shows
@@ -317,9 +346,9 @@ class Lattice:
     def curve(self, axis: int) -> Curve:
         """The marginal of one continuous coordinate, before the box is mapped back."""
         if self.sheared and axis != self.first:
-            return Lattice(self.target, self.patches, self.box, self.moment_counts, axis).curve(
-                axis
-            )
+            return Lattice(
+                self.target, self.patches, self.box, self.moment_counts, self._free, axis
+            ).curve(axis)
         heights = (
             np.moveaxis(self.weights.reshape(self.shape), axis + 1, 1)
             .reshape(*np.take(self.shape, [0, axis + 1]), -1)

@@ -1,10 +1,12 @@
 """What the samplers that follow a gradient share: where they work, and how they are judged."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from pplkit.checks.mcmc import chain_moments, divergence_check, mcmc_checks
+from pplkit.checks.accuracy import Moments
+from pplkit.checks.mcmc import divergence_check, mcmc_checks
 from pplkit.checks.modes import chain_modes_check
 from pplkit.checks.verdict import Check
 from pplkit.checks.weights import rounding_checks
@@ -17,6 +19,7 @@ from pplkit.methods.run import MAX_STORED, Run
 from pplkit.numerics.arrays import Array, evenly
 from pplkit.results.draws import Draws
 from pplkit.results.fit import Fit
+from pplkit.structure.completion import Values
 from pplkit.structure.reduced import Reduced
 
 type Stats = dict[str, Array]
@@ -36,6 +39,11 @@ def starts_in(space: Reduced, count: int, rng: np.random.Generator) -> Array:
     return space.coordinates(density.natural(dispersed_starts(density, count, rng)))
 
 
+def _joined(first: Array, then: Array, chains: int) -> Array:
+    parts = [x.reshape(chains, -1, x.shape[1]) for x in (first, then)]
+    return np.concatenate(parts, axis=1).reshape(-1, first.shape[1])
+
+
 def sampled_fit(
     run: Run,
     method: str,
@@ -51,30 +59,47 @@ def sampled_fit(
     `worked_in` has the density that they evaluate, if they convert their own draws to `space`.
     """
     density, counts = run.density, count_moments(run.density)
-    parts = [np.empty((chains, 0, v.size)) for v in density.variables]
-    stats: Stats = {}
+    points, stats = np.empty((chains, 0, space.target.dim)), dict[str, Array]()
+    found = Draws(density, {}, chains=chains, is_chain=True)
 
-    def draw(count: int) -> list[Array]:
-        points, more = sampler(count - parts[0].shape[1])
-        for i, x in enumerate(space.complete(points.reshape(-1, space.target.dim), run.rng)):
-            parts[i] = np.concatenate([parts[i], x.reshape(chains, -1, x.shape[1])], axis=1)
-        stats.update({k: np.hstack([stats[k], x]) if k in stats else x for k, x in more.items()})
+    def completed(points: Array) -> Values:
+        return space.complete(points.reshape(-1, space.target.dim), run.rng)
+
+    def draw(count: int) -> Draws:
+        nonlocal points, found
+        if count > points.shape[1]:
+            new, more = sampler(count - points.shape[1])
+            stats.update(
+                {k: np.hstack([stats[k], x]) if k in stats else x for k, x in more.items()}
+            )
+            points, values = np.concatenate([points, new], axis=1), completed(new)
+            if found.values.keys() == values.keys():
+                values = {key: _joined(x, values[key], chains) for key, x in found.values.items()}
+            elif found.values:  # some variable has begun to underflow
+                values = completed(points)
+            found = replace(found, values=values)
         run.clock.lap("run")
-        return [x.reshape(chains * count, -1) for x in parts]
+        return found
 
-    def judge(values: list[Array]) -> list[Check]:
+    def judge(draws: Draws) -> list[Check]:
         nonlocal counts
-        counts = without_poles(density, counts, values)
-        promised = density.promised_values(values).reshape(chains, -1, counts.size)
-        mixing = mcmc_checks(promised, run.columns(counts), "take more draws, or reparameterise")
-        audited = run.audit(chain_moments(promised)) if run.audit else []
+        counts, promised = without_poles(density, counts, draws.free), draws.promised()
+        by_chain = promised.reshape(chains, -1, counts.size)
+        mixing = mcmc_checks(by_chain, run.columns(counts), "take more draws, or reparameterise")
+        audited = run.audit(Moments.weighted(promised, None, draws.batch)) if run.audit else []
         run.clock.lap("check")
         return [divergence_check(stats["diverging"], if_divergent), *mixing, *audited]
 
+    def more(count: int) -> Draws | None:
+        draws = draw(count // chains)
+        return draws if divergence_check(stats["diverging"], "").passed else None
+
     most = run.draws or min(most, _MOST_DRAWS, MAX_STORED // (COPIES * chains * density.target.dim))
-    values, checks = until_passed(draw, judge, run.draws or run.least_draws, most)
-    found = Draws.of(density, values, chains=chains)
-    posterior = run.posterior(counts, lambda _: found, sample_stats=stats, is_chain=True)
+    first, checks = until_passed(draw, judge, run.draws or run.least_draws, most)
+    values, kept = first.free, dict(stats)
+    posterior = run.posterior(
+        counts, lambda *_: first, make_more=more, sample_stats=kept, is_chain=True
+    )
     checks = [chain_modes_check(density, values, chains), *checks]
     own = worked_in or space
     checks += rounding_checks(own.target, own.coordinates([evenly(x, _SOME) for x in values]))

@@ -13,6 +13,7 @@ from pplkit.geometry.tails import count_moments
 from pplkit.graph.evaluators.program import Program
 from pplkit.methods.approximation import (
     approximate_evidence,
+    by_name_only,
     coordinate_labels,
     error_checks,
     sample_size,
@@ -128,17 +129,24 @@ def run_nested_laplace(run: Run) -> Fit:
     rule, seed = _Rule(target, mode, run.rng), run.seed()
     gaussian = _gaussian(run, rule, mode)
 
-    def draws(count: int, even: bool = False) -> Draws:
-        rng, dim = np.random.default_rng(seed), target.expansion.basis.dim
-        z = even_points(count, dim, rng) if even else rng.standard_normal((count, dim))
-        return Draws.of(density, density.natural(rule.draw(z, rng)))
+    dim = target.expansion.basis.dim
+
+    def draws(z: Array, rng: np.random.Generator) -> Draws:
+        return Draws.at(density, rule.draw(z, rng))
+
+    def sample() -> Draws:
+        rng = np.random.default_rng(seed)
+        return draws(even_points(sample_size(run), dim, rng), rng)
 
     posterior = run.posterior(
-        None, draws, make_sample=lambda: draws(sample_size(run), True), make_law=cache(rule.law)
+        None,
+        lambda count, rng: draws(rng.standard_normal((count, dim)), rng),
+        make_sample=cache(sample),
+        make_law=by_name_only(density, cache(rule.law)),
     )
     run.clock.lap("run")
     own = Normal(weighted_moments(rule.means, rule.weights)[0], gaussian.sd)
-    checks, mass = error_checks(run, posterior, own, lambda _: "use pk.fit")
+    posterior, checks, mass = error_checks(run, posterior, own, lambda _: "use pk.fit")
     evidence = approximate_evidence(rule.log_mass, "the nested Laplace approximation", mass)
     return run.finish("nested_laplace", posterior, checks, evidence, gaussian)
 
@@ -217,7 +225,7 @@ class _Rule:
         if name not in self._variances:
             return None
         density = self.expansion.density
-        mean = Draws.of(density, density.natural(self.means)).get(name)
+        mean = Draws.at(density, self.means).get(name)
         sd = np.sqrt(self._variances[name])
         if len(mean) == 1:
             return Named(stats.norm, loc=mean, scale=sd)

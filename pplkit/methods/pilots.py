@@ -2,12 +2,17 @@
 
 import numpy as np
 
+from pplkit.density.coordinates import Holding
+from pplkit.geometry.peak import climb_from
 from pplkit.geometry.starts import scattered_starts
 from pplkit.methods.chains import Chain, Sweep, advance, by_variable
-from pplkit.numerics.arrays import TINY, affordable
+from pplkit.numerics.arrays import TINY, Array, affordable
+from pplkit.numerics.normal import Normal
 
 # The work to spend on one sweep of all the pilots, and the fewest and most of them.
 _SWEEP_WORK, _PILOTS = 1e7, (4, 16)
+# Every other pilot first climbs for this many iterations, or to this slope.
+_CLIMB = 40, 0.1
 # The sweeps of each, and how often it is looked at in their second half.
 _PILOT_SWEEPS, _STOPS = 100, 10
 # A pilot is kept within this many of its own wobbles of the best log density, and this much more.
@@ -18,16 +23,25 @@ _STEP_VARIANCE = 1 / 12
 _AMONG = 1e-3
 
 
-def pilot_chains(sweep: Sweep, chains: int, rng: np.random.Generator) -> list[Chain]:
+def pilot_chains(sweep: Sweep, chains: int, rng: np.random.Generator) -> tuple[list[Chain], Array]:
     """Short chains from the prior that reached high density, those furthest apart first.
 
     The main chains go on from the first of these, so if there are several modes they disagree.
+    Returned too are the others' free coordinates, of shape (chains, stops, coordinates).
     """
     density, target = sweep.density, sweep.density.target
     count = max(chains, affordable(_SWEEP_WORK, sweep.work, *_PILOTS))
     starts = scattered_starts(density, count, rng)
     starts[-1, target.discrete] = 0  # where a count is often inflated
+    starts[1, target.mask([v for v in density.discrete if v.family == "Bernoulli"])] = 1
     starts[np.isinf(target.logp(starts))] = target.start
+    # A sweep moves the discrete variables first, and would undo these starts unless the others fit.
+    plain = ~(target.discrete | target.transformed)
+    if plain.any():
+        for row in range(1, count, 2):
+            held = Holding(target, ~plain, starts[row])
+            frame = Normal(held.start, np.ones(held.dim))
+            starts[row, plain] = climb_from(held, held.start[None], frame, *_CLIMB).points[0]
     pilots = [
         Chain(sweep, start, stream) for start, stream in zip(starts, rng.spawn(count), strict=True)
     ]
@@ -55,4 +69,4 @@ def pilot_chains(sweep: Sweep, chains: int, rng: np.random.Generator) -> list[Ch
     for stream in rng.spawn(max(0, chains - len(chosen))):
         state = density.free(by_variable(density, chosen[len(chosen) % len(order)].state[None]))[0]
         chosen.append(Chain(sweep, state, stream))
-    return chosen
+    return chosen, points.reshape(count, _STOPS, -1)[order[chains:]]

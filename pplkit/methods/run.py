@@ -10,7 +10,7 @@ import numpy as np
 import pymc as pm
 
 from pplkit.cache import cached
-from pplkit.checks.accuracy import LABEL_SD, Columns, Moments
+from pplkit.checks.accuracy import Columns, Moments
 from pplkit.checks.model import density_check, existence_check
 from pplkit.checks.verdict import Check, Checks
 from pplkit.clock import Stopwatch, progress
@@ -26,22 +26,23 @@ from pplkit.errors import (
     UntrustedFitWarning,
 )
 from pplkit.geometry.bulk import about_start
+from pplkit.methods.tilting import Tilted
 from pplkit.numerics.arrays import Array, evenly
 from pplkit.results.draws import Draws
 from pplkit.results.fit import Evidence, Fit, Gaussian
 from pplkit.results.naming import Naming
-from pplkit.results.posterior import Posterior
+from pplkit.results.posterior import DEFAULT_DRAWS, Posterior
+from pplkit.results.quantity import Quantity
+from pplkit.structure.completion import Completion
+from pplkit.structure.reduced import reduced_of
 
 type Seed = int | np.random.Generator | np.random.RandomState | Sequence[int] | None
 type Names = Sequence[str] | str | None
 
-DEFAULT_DRAWS = 4000
 # The most numbers that a fit stores as draws: 4 GB.
 MAX_STORED = 500_000_000
 # A Deterministic with more elements than this is left out of `idata` unless it is asked for.
 MAX_EXPANDED = 2000
-# A discrete variable with more elements than this is a vector of labels.
-_FEW_LABELS = 8
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -134,11 +135,9 @@ class Run:
             np.repeat(np.arange(len(found)), sizes),
             np.concatenate([e for _, _, e in found]),
         )
-        indicator = np.array([density.is_indicator(name) for name, _, _ in found])
-        discrete = indicator | [
-            not density.dtypes[name].startswith("float") for name, _, _ in found
-        ]
-        floor = np.where(indicator | (discrete & (np.array(sizes) > _FEW_LABELS)), LABEL_SD, 0.0)
+        quantities = [Quantity.of(density, name) for name, _, _ in found]
+        discrete = np.array([q.discrete or q.is_indicator for q in quantities])
+        floor = np.array([q.floor for q in quantities])
         derived = np.array([name not in free for name, _, _ in found])
         unwanted = derived & self.chosen & [name not in self.var_names for name, _, _ in found]
         return Columns(
@@ -152,17 +151,32 @@ class Run:
         )
 
     def posterior(
-        self, moment_counts: Array | None, make_draws: Callable[[int], Draws], **parts: Any
+        self,
+        moment_counts: Array | None,
+        make_draws: Callable[[int, np.random.Generator], Draws],
+        complete: Completion | None = None,
+        **parts: Any,
     ) -> Posterior:
-        """If `moment_counts` is None, every mean and sd is finite."""
-        names = self.var_names if self.chosen else tuple(self.density.promised)
-        counts = np.full(self.density.promised_size, 2) if moment_counts is None else moment_counts
-        count = self.draws or DEFAULT_DRAWS
+        """With no `moment_counts` it is an approximation, whose variables have every moment.
+
+        Rare values are sought in the coordinates of `complete`, or else of the reduced density.
+        """
+        density, count, seed = self.density, self.draws or DEFAULT_DRAWS, self.seed()
+        names = self.var_names if self.chosen else tuple(density.promised)
         if not parts.get("is_chain"):  # a sampler has seen to its own room
             require_room(count, self.sizes())
-        return Posterior(
-            self.model, self.density, self.naming, names, count, counts, make_draws, **parts
+
+        def completion() -> Completion | None:
+            return complete or (r.complete if (r := reduced_of(density)).is_marginal else None)
+
+        if moment_counts is None:
+            moment_counts, parts["is_approximate"] = np.full(density.promised_size, 2), True
+        elif not parts.get("is_approximate"):
+            parts["tilting"] = Tilted(completion, lambda: posterior.sample, seed)
+        posterior = Posterior(
+            self.model, density, self.naming, names, count, seed, moment_counts, make_draws, **parts
         )
+        return posterior
 
     def finish(
         self,
@@ -179,10 +193,12 @@ class Run:
         `values` are draws of every free variable, if the posterior does not keep them all.
         """
         density, count = self.density, probe_count(self.density)
-        values = posterior.make_draws(count).free if values is None else values
+        values = posterior.make_draws(count, posterior.rng()).free if values is None else values
         points = density.free([evenly(x, count) for x in values])
         agreement = density_check(compare_with_pymc(density, points), density.native)
         checks = Checks([*checks, existence_check(), agreement])
+        if not checks.trusted:
+            posterior = replace(posterior, doubt=checks.verdict, reference=None)
         self.clock.lap("check")
         return Fit(
             method,

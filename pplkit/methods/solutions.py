@@ -17,14 +17,18 @@ from pplkit.geometry.walls import walls
 from pplkit.graph.evaluators.program import Program
 from pplkit.graph.node import Node, const
 from pplkit.graph.ops import elementwise as fn
+from pplkit.graph.ops.draws import is_random
+from pplkit.graph.thresholds import has_steps
 from pplkit.methods.lattice import MAX_DIM, Lattice
-from pplkit.numerics.arrays import TINY, Array, weighted_moments
+from pplkit.numerics.arrays import TINY, Array, blocks, weighted_moments
 from pplkit.numerics.bijection import Bijection
 from pplkit.numerics.curves import Integrated
 from pplkit.numerics.laws import Law, Mapped, Mixed, Named, mapped_normal
+from pplkit.numerics.sampled import Sampled
 from pplkit.numerics.stratified import Stratified
 from pplkit.results.draws import Draws
 from pplkit.results.fit import Evidence
+from pplkit.results.quantity import Quantity
 from pplkit.structure.collapse import Collapsed
 from pplkit.structure.conditionals import Conjugate
 from pplkit.structure.families import Wishart, WithMarginals
@@ -35,6 +39,8 @@ MAX_ERROR = 0.01
 _MAX_MIXTURE = 40_000_000
 # Longer Deterministics are summarised from draws.
 _MAX_ANALYTIC = 5000
+# A tail is sure if it is this many times the rule's error, or as large as this.
+_SURE_TAIL, _MOST_UNSURE = 30, 0.01
 # The most digits, of 16, that a closed form may lose: three are enough for the promise.
 _MAX_LOST = 13
 # A variance is in proportion to the model's to this accuracy, and a mean fixed to this many sds.
@@ -48,12 +54,12 @@ class Solution(ABC):
     """`points` and `weights` stand for the variables that are not collapsed."""
 
     evidence: Evidence
+    least_tail = 0.0
     points: Array
     weights: Array
 
     def __init__(self, collapsed: Collapsed) -> None:
         self.collapsed, self.density = collapsed, collapsed.density
-        self._by_name = {v.name: v for v in self.density.variables}
 
     @abstractmethod
     def checks(self) -> list[Check]: ...
@@ -67,7 +73,7 @@ class Solution(ABC):
         """Draws spread more evenly than independent ones, perhaps weighted."""
 
     @abstractmethod
-    def _own_law(self, name: str, sample: Callable[[], Draws]) -> Law | None:
+    def _own_law(self, quantity: Quantity, sample: Callable[[], Draws]) -> Law | None:
         """The law of a quantity that depends on no collapsed variable."""
 
     def mixture(
@@ -91,10 +97,12 @@ class Solution(ABC):
             lambda m, v: (stats.norm, {"loc": m, "scale": np.sqrt(np.maximum(v, TINY))}),
         )
 
-    def law(self, name: str, sample: Callable[[], Draws]) -> Law | None:
-        collapsed, value = self.collapsed, self.density.quantities[name]
+    def law(self, quantity: Quantity, sample: Callable[[], Draws]) -> Law | None:
+        collapsed, value = self.collapsed, quantity.value
+        if is_random(value.node):
+            return None
         if all(self.density.by_node[x] in collapsed.rest for x in value.node.sources):
-            return self._own_law(name, sample)
+            return self._own_law(quantity, sample)
         variable = self.density.by_node.get(value.node)
         conditional = variable and collapsed.owner.get(variable)
         if isinstance(conditional, Conjugate) and value.size == value.node.size:
@@ -105,8 +113,9 @@ class Solution(ABC):
             assert isinstance(family, Wishart)
             means, variances = family.moments(*collapsed.evaluate(outputs, self.points))
             mean, spread = weighted_moments(means, self.weights)
-            return sample().law(name, lambda: (mean, np.sqrt(spread**2 + self.weights @ variances)))
-        if name in self._by_name or value.size <= _MAX_ANALYTIC:
+            sd = np.sqrt(spread**2 + self.weights @ variances)
+            return sample().law(quantity, lambda: (mean, sd))
+        if variable or value.size <= _MAX_ANALYTIC:
             return self.affine_law(value.node, value.size)
         return None
 
@@ -120,13 +129,6 @@ class Solution(ABC):
             return mapped_normal(*inner.moments(), Bijection(np.zeros(size), upper))
         found = self.collapsed.normal_moments(node, size)
         return self.normal_law(*found, size) if found else None
-
-    def needs_draws(self, name: str) -> bool:
-        """Whether a Deterministic's mean and sd can be had only from draws."""
-        if name in self._by_name or not self.density.quantities[name].node.sources:
-            return False
-        empty = Draws(self.density, {name: np.empty((0, 0))})  # a law is made without a look at it
-        return self.law(name, lambda: empty) is None
 
 
 class ClosedForm(Solution):
@@ -170,7 +172,7 @@ class ClosedForm(Solution):
         points = np.empty((count, 0))
         if self.scale:
             points = self._free(Program([], [(self.scale.draw(), 1)])(rng=rng, rows=count)[0])
-        return Draws.of(self.density, self.collapsed.complete(points, rng))
+        return Draws(self.density, self.collapsed.complete(points, rng))
 
     def draws(self, count: int, rng: np.random.Generator) -> Draws:
         return self._complete(count, rng)
@@ -178,8 +180,8 @@ class ClosedForm(Solution):
     def sample(self, count: int, rng: np.random.Generator) -> Draws:
         return self._complete(count, Stratified(rng))
 
-    def _own_law(self, name: str, sample: Callable[[], Draws]) -> Law | None:
-        if not self.scale or self.density.quantities[name].node is not self.collapsed.rest[0].node:
+    def _own_law(self, quantity: Quantity, sample: Callable[[], Draws]) -> Law | None:
+        if not self.scale or quantity.value.node is not self.collapsed.rest[0].node:
             return None
         distribution, arguments = self.scale.marginals(
             *(p.data[None] for p in self.scale.parameters)
@@ -211,13 +213,15 @@ class Quadrature(Solution):
         super().__init__(collapsed)
         self.target = target = collapsed.target
         patches = find_patches(self.density, target)
-        self.lattice = lattice = Lattice(target, patches, walls(target, patches), moment_counts)
+        box, free = walls(target, patches), {v.name for v in self.density.variables}
+        self.lattice = lattice = Lattice(target, patches, box, moment_counts, free)
         used = lattice.relevance > (_IRRELEVANT_IN_3D if lattice.dim == MAX_DIM else _IRRELEVANT)
         self.points, self.weights = (
             lattice.points[used],
             lattice.weights[used] / lattice.weights[used].sum(),
         )
         self.error = lattice.error + unsound_share(target, self.points, self.weights)
+        self.least_tail, self._used = min(_SURE_TAIL * self.error, _MOST_UNSURE), used
         kinds = ["quadrature"] * bool(lattice.dim) + ["summation"] * bool(target.discrete.any())
         method = " and ".join(["closed form"] * bool(collapsed.conditionals) + kinds)
         self.evidence = Evidence(lattice.log_mass, self.error, method)
@@ -248,15 +252,15 @@ class Quadrature(Solution):
         ]
 
     def draws(self, count: int, rng: np.random.Generator) -> Draws:
-        return Draws.of(self.density, self.collapsed.complete(self.lattice.draw(count, rng), rng))
+        return Draws(self.density, self.collapsed.complete(self.lattice.draw(count, rng), rng))
 
     def sample(self, count: int, rng: np.random.Generator) -> Draws:
         if self.target.dim == self.lattice.dim == 1:  # quantiles are as even as draws can be
             points = self.lattice.curve(0).ppf(rng.permutation(count) / count + 0.5 / count)
-            return Draws.of(self.density, self.collapsed.complete(points[:, None], Stratified(rng)))
+            return Draws(self.density, self.collapsed.complete(points[:, None], Stratified(rng)))
         points, ratios = self.lattice.near(count, rng)
         points, ratios = points[np.isfinite(ratios)], ratios[np.isfinite(ratios)]
-        return Draws.of(
+        return Draws.weighted(
             self.density, self.collapsed.complete(points, Stratified(rng)), special.softmax(ratios)
         )
 
@@ -268,17 +272,18 @@ class Quadrature(Solution):
             self.density, {v.name: x for v, x in zip(rest, values, strict=True)}, self.weights
         )
 
-    def _own_law(self, name: str, sample: Callable[[], Draws]) -> Law | None:
-        on_grid, value = self._grid.law(name), self.density.quantities[name]
-        sources = [self.density.by_node[x] for x in value.node.sources]
-        if all(v.discrete for v in sources):
+    def _own_law(self, quantity: Quantity, sample: Callable[[], Draws]) -> Law | None:
+        on_grid, value = self._grid.law(quantity), quantity.value
+        if all(self.density.by_node[x].discrete for x in value.node.sources):
             on_grid.family = "summation"
             return on_grid
-        variable = self._by_name.get(name)
-        if on_grid.discrete or value.size > _MAX_ANALYTIC:  # a step function converges slowly
-            return None
-        if variable is None or variable.bijection is None:
-            return sample().law(name, on_grid.moments)
+        variable = self.density.by_node.get(value.node)
+        if quantity.discrete or has_steps(value.node) or value.size > _MAX_ANALYTIC:
+            return None  # the rule converges slowly on a step
+        if variable is None:
+            return sample().law(quantity, lambda: self._sure_moments(on_grid))
+        if variable.bijection is None or variable.size != value.size:
+            return sample().law(quantity, on_grid.moments)
         axes = np.searchsorted(
             self.lattice.smooth, np.arange(self.target.dim)[self.target.slices[variable]]
         )
@@ -289,3 +294,12 @@ class Quadrature(Solution):
         )
         law.family = "quadrature"
         return law
+
+    def _sure_moments(self, on_grid: Sampled) -> tuple[Array, Array]:
+        """NaN for the elements on which the rule has not converged."""
+        out = np.array(on_grid.moments())
+        for part in blocks(on_grid.size, len(self.points)):
+            values = on_grid.fetch(np.arange(part.start, part.stop))
+            errors = self.lattice.errors_of(values, self._used)
+            out[:, part] = np.where(errors <= MAX_ERROR, out[:, part], np.nan)
+        return out[0], out[1]

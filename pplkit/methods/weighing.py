@@ -63,7 +63,7 @@ def importance_sample(
         nonlocal sample
         if total > len(sample) and not is_futile(sample):
             more = _BATCH * int(np.ceil((total - len(sample)) / _BATCH))
-            sample = sample.joined(_weighted(target, sample.proposal, more, rng))
+            sample = sample.joined(weighed(target, sample.proposal, more, rng))
         return sample
 
     if count * MIN_ESS > most * sample.ess:  # no number of draws within reach would do
@@ -72,7 +72,7 @@ def importance_sample(
     return until_passed(extended, lru_cache(1)(judge), first, most)
 
 
-def _weighted(
+def weighed(
     target: LogDensity, proposal: Proposal, count: int, rng: np.random.Generator
 ) -> Weighted:
     check_time()
@@ -82,7 +82,7 @@ def _weighted(
 
 def _adapted(target: LogDensity, start: Proposal, count: int, rng: np.random.Generator) -> Weighted:
     """Adapt while that helps, then take a fresh sample from the best proposal found."""
-    sample = best = _weighted(target, start, count, rng)
+    sample = best = weighed(target, start, count, rng)
     if sample.ess > _GOOD * count:  # nothing was chosen by looking at it, so it can be kept
         return sample
     setbacks = 0
@@ -90,7 +90,7 @@ def _adapted(target: LogDensity, start: Proposal, count: int, rng: np.random.Gen
         allowed = _SETBACKS_IF_FAIR if best.ess > _FAIR * count else _SETBACKS
         if not sample.ess or best.ess > _GOOD * count or setbacks >= allowed:
             break
-        sample = _weighted(target, sample.adapted(), count, rng)
+        sample = weighed(target, sample.adapted(), count, rng)
         setbacks += sample.ess < _GAIN * best.ess
         best = sample if sample.ess > best.ess else best
-    return _weighted(target, best.proposal, count, rng)
+    return weighed(target, best.proposal, count, rng)

@@ -50,6 +50,10 @@ class Law(Distribution):
     def moments(self) -> tuple[Array, Array]:
         """Every element's mean and sd."""
 
+    def moments_of(self, i: Array) -> Array:
+        """The same as two rows, for some elements."""
+        return np.array(self.moments())[:, i]
+
 
 # How each SciPy distribution is shown: its usual name and parameters, Gamma by shape and rate.
 _SHOWN: dict[str, tuple[str, Callable[..., dict[str, Array]]]] = {

@@ -17,7 +17,7 @@ _FEWEST, _MOST, _REACH = 200, 20_000, 8
 class Sampled(Law):
     """Known through `count` draws, perhaps weighted, which `fetch` gives for chosen elements.
 
-    `moments`, if given, are better known than the draws would tell.
+    `known` may give moments that are better than the draws would tell, or NaN for some elements.
     """
 
     family = "draws"
@@ -29,14 +29,14 @@ class Sampled(Law):
         count: int,
         weights: Array | None = None,
         discrete: bool = False,
-        moments: Callable[[], tuple[Array, Array]] | None = None,
+        known: Callable[[], tuple[Array, Array]] | None = None,
     ) -> None:
         self.fetch, self.size, self.count, self.weights = fetch, size, count, weights
-        self.discrete, self._moments = discrete, moments
+        self.discrete, self.known = discrete, known
 
     def moments(self) -> tuple[Array, Array]:
-        if self._moments:
-            return self._moments()
+        if self.known:
+            return self.known()
         out = np.empty((2, self.size))
         for part in blocks(self.size, self.count):
             out[:, part] = weighted_moments(
@@ -84,6 +84,33 @@ class Sampled(Law):
             return np.interp(q, below - weights / 2, values)
 
         return self._each(q, i, answer)
+
+
+class Tail:
+    """The upper tail of independent weighted draws, with its errors."""
+
+    def __init__(self, values: Array, weights: Array | None = None) -> None:
+        order = np.argsort(-values)
+        weights = np.full(order.size, 1 / order.size) if weights is None else weights[order]
+        self._falling = values[order]
+        self._beyond, self._squares = (np.r_[0, np.cumsum(w)] for w in (weights, weights**2))
+
+    def beyond(self, x: Array, inclusive: bool) -> Array:
+        """The probability of exceeding each `x`."""
+        return self._beyond[np.searchsorted(-self._falling, -x, "right" if inclusive else "left")]
+
+    def _rank(self, p: Array) -> Array:
+        return np.clip(np.searchsorted(self._beyond, p), 1, self._falling.size)
+
+    def point(self, p: Array) -> Array:
+        """The value that is exceeded with each probability."""
+        return self._falling[self._rank(p) - 1]
+
+    def error(self, p: Array) -> Array:
+        """The standard error of such an estimate, as a share of it; infinite past the draws."""
+        squares = self._squares[self._rank(p)]
+        with np.errstate(divide="ignore"):
+            return np.sqrt((1 - p) ** 2 * squares + p**2 * (self._squares[-1] - squares)) / p
 
 
 def _smoothed_density(x: Array, values: Array, weights: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pplkit.checks.verdict import PROMISE
 from pplkit.errors import InputError
 from pplkit.numerics.arrays import Array
 from pplkit.report import figures
@@ -88,8 +89,11 @@ def densities(comparison: Measurements, names: Sequence[str] | None = None) -> A
             if name in fit and fit[name] is not law
         }
         shape = next(iter(comparison.fits.values())).naming.shapes[name]
-        reference = law.ravel()[i] if hasattr(law, "ravel") else _Element(law, shape, i)
-        elements[label] = reference, {method: fit[name].ravel()[i] for method, fit in fits.items()}
+        reference = law.quick().ravel()[i] if hasattr(law, "ravel") else _Element(law, shape, i)
+        elements[label] = (
+            reference,
+            {method: fit[name].quick().ravel()[i] for method, fit in fits.items()},
+        )
     return figures.densities_figure(elements, comparison.reference_name.removeprefix("the "))
 
 
@@ -225,7 +229,7 @@ def comparison_blocks(
     blocks: list[Block] = [
         Heading("Verdicts"),
         Text(
-            "Trusted means that every mean is within 0.1 posterior sd and every sd within 10%. "
+            f"Trusted means that {PROMISE}. "
             "Each method reaches its verdict by its own checks, without the reference."
         ),
         _verdicts(comparison),

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pplkit.checks.verdict import LEAST_TAIL, TOLERANCE
 from pplkit.results.fit import Fit
 
 
@@ -29,7 +30,9 @@ class Measurements:
         The distribution that each variable was measured against.
     reference_name : str
     conclusion : str
-        The result in a sentence.
+        The result in words, with the methods that miss each tail that was asked for.
+    missed_tails : dict
+        By tail, the methods that are off by over a tenth of its smaller side, and by what share.
     """
 
     table: pd.DataFrame
@@ -53,14 +56,39 @@ class Measurements:
         both = np.fmax(self.table.mean_error.abs(), (self.table.sd_ratio - 1).abs())
         return both.fillna(self.table.distance)
 
+    @cached_property
+    def missed_tails(self) -> dict[str, dict[str, float]]:
+        """For each tail that was asked for: the methods that miss it, and by what share."""
+        table, found = self.table, {}
+        for column in (c for c in table.columns if f"{c} error" in table.columns):
+            error = table[f"{column} error"]
+            right = table[column] - error
+            shares = error / np.minimum(right, 1 - right).clip(lower=LEAST_TAIL)
+            worst = shares.dropna().groupby(table.method, sort=False).agg(lambda x: max(x, key=abs))
+            found[column] = worst[worst.abs() > TOLERANCE].to_dict()
+        return found
+
     @property
     def conclusion(self) -> str:
+        sentences = [self._on_the_promise()]
+        for tail, missed in self.missed_tails.items():
+            if missed:
+                worst = max(missed, key=lambda name: abs(missed[name]))
+                by = f"{abs(missed[worst]):.0%} too {'high' if missed[worst] > 0 else 'low'}"
+                who = f"{worst} has it" if len(missed) > 1 else "it is"
+                sentences.append(f"{tail} is missed by {_listed(list(missed))}: {who} {by}.")
+            else:
+                sentences.append(f"All have {tail} to within 10%.")
+        return " ".join(sentences)
+
+    def _on_the_promise(self) -> str:
         trusted = [name for name, fit in self.fits.items() if fit.trusted]
         others = self.worst.loc[[name for name in self.fits if name not in trusted]]
         if not self.fits:
             return "None of these methods applies to this model."
         if others.empty:
-            return f"Every fit here can be trusted: {_listed(trusted)}."
+            scope = " for means, sds and intervals" * any(self.missed_tails.values())
+            return f"Every fit here can be trusted{scope}: {_listed(trusted)}."
         name = others.error.idxmax()
         row = others.loc[name]
         if np.isnan(row.sd_ratio):

@@ -1,40 +1,65 @@
 """Draws of a model's variables."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
+
+from pplkit.checks.mcmc import batch_length
 from pplkit.density.model import Density
-from pplkit.errors import InputError
+from pplkit.density.variable import Variable
+from pplkit.errors import InputError, NotApplicableError
 from pplkit.graph.evaluators.program import Program
-from pplkit.graph.lowering.tensor import Tensor
-from pplkit.graph.ops.moves import restrict
+from pplkit.graph.node import Node, ancestry
+from pplkit.graph.ops import elementwise as fn
+from pplkit.graph.ops.moves import Concat, Gather, restrict
 from pplkit.numerics.arrays import Array
-from pplkit.numerics.laws import Law
 from pplkit.numerics.sampled import Sampled
+from pplkit.numerics.stratified import resampled
+from pplkit.results.quantity import Quantity
+from pplkit.structure.completion import Values, as_written, underflows
 
 
 @dataclass(frozen=True)
 class Draws:
-    """Rows of natural values by name, chain after chain; `weights` sum to 1 if given."""
+    """Rows of `Values`, chain after chain; `weights` sum to 1 if given."""
 
     density: Density
-    values: Mapping[str, Array]
+    values: Values
     weights: Array | None = None
     chains: int = 1
+    is_chain: bool = False  # whether they are autocorrelated
 
     @classmethod
-    def of(
-        cls,
-        density: Density,
-        values: Sequence[Array],
-        weights: Array | None = None,
-        chains: int = 1,
-    ) -> "Draws":
+    def of(cls, density: Density, values: Sequence[Array]) -> "Draws":
         """From the values of all the free variables."""
-        if weights is not None:
-            values, weights = [v[weights > 0] for v in values], weights[weights > 0]
-        named = {v.name: array for v, array in zip(density.variables, values, strict=True)}
-        return cls(density, named, weights, chains)
+        named: Values = {v.name: x for v, x in zip(density.variables, values, strict=True)}
+        return cls(density, named)
+
+    @classmethod
+    def at(cls, density: Density, points: Array) -> "Draws":
+        """From rows of the model's free coordinates."""
+        return cls(density, as_written(density)(points))
+
+    @classmethod
+    def weighted(cls, density: Density, values: Values, weights: Array) -> "Draws":
+        return cls(density, values, weights).rows(weights > 0)
+
+    def rows(self, index: Array) -> "Draws":
+        values = {key: x[index] for key, x in self.values.items()}
+        weights = None if self.weights is None else self.weights[index]
+        return replace(self, values=values, weights=weights)
+
+    def resampled(self, count: int, rng: np.random.Generator) -> "Draws":
+        """With equal weights, in random order."""
+        weights = np.ones(len(self)) if self.weights is None else self.weights
+        return Draws(self.density, self.values).rows(resampled(weights, count, rng))
+
+    @property
+    def batch(self) -> int:
+        """How many consecutive draws are taken as independent of the others."""
+        return batch_length(len(self) // self.chains) if self.is_chain else 1
 
     def __len__(self) -> int:
         return len(next(iter(self.values.values())))
@@ -42,6 +67,10 @@ class Draws:
     @property
     def free(self) -> list[Array]:
         return [self.values[v.name] for v in self.density.variables]
+
+    @property
+    def has_all(self) -> bool:
+        return all(v.name in self.values for v in self.density.variables)
 
     def require_all(self, purpose: str) -> "Draws":
         missing = [v.name for v in self.density.variables if v.name not in self.values]
@@ -56,18 +85,52 @@ class Draws:
         """Some elements of a stored variable, or of a Deterministic of the stored ones."""
         if name in self.values:
             return self.values[name] if elements is None else self.values[name][:, elements]
-        return self.evaluate(self.density.quantities[name], elements)
+        value = self.density.quantities[name]
+        if elements is None:
+            return self.evaluate([value.node], value.size)[0]
+        return self.evaluate([restrict(value.node, elements)], elements.size)[0]
 
-    def evaluate(self, value: Tensor, elements: Array | None = None) -> Array:
-        node = value.node if elements is None else restrict(value.node, elements)
-        inputs = list(node.sources)
-        arrays = (self.values[self.density.by_node[x].name] for x in inputs)
-        size = value.size if elements is None else elements.size
-        return Program(inputs, [(node, size)])(*arrays, rows=len(self))[0]
+    def evaluate(self, nodes: Sequence[Node], size: int, rng: Any = None) -> list[Array]:
+        """Functions of the variables, of that length. One that underflows is read in logs."""
+        sources = frozenset().union(*(node.sources for node in nodes))
+        read = [v for v in self.density.variables if v.node in sources]
+        if missing := [v.name for v in read if v.name not in self.values]:
+            raise InputError(f"{', '.join(missing)} was not stored. Fit again without var_names.")
+        carried = [v for v in read if v.free in self.values and v.backward.sources == {v.free}]
+        for v in _logged(nodes, read):
+            if v not in carried and underflows(v, self.values[v.name]):
+                raise NotApplicableError(
+                    f"Draws of {v.name} round to its bound, so their logs are lost. Use pk.fit."
+                )
+        nodes = self.density.unconstrained(nodes, carried)
+        inputs = [v.free if v in carried else v.node for v in read]
+        arrays = (self.values[v.free if v in carried else v.name] for v in read)
+        return Program(inputs, [(node, size) for node in nodes])(*arrays, rng=rng, rows=len(self))
 
-    def law(self, name: str, moments: Callable[[], tuple[Array, Array]] | None = None) -> Law:
-        discrete = not self.density.dtypes[name].startswith("float")
-        size = self.density.quantities[name].size
-        return Sampled(
-            lambda i: self.get(name, i), size, len(self), self.weights, discrete, moments
-        )
+    def law(
+        self, quantity: Quantity, known: Callable[[], tuple[Array, Array]] | None = None
+    ) -> Sampled:
+        """Of a quantity that is not random. `known` is as in `Sampled`."""
+
+        def fetch(elements: Array) -> Array:
+            if quantity.is_named(self.density):
+                return self.get(quantity.name, elements)
+            return self.evaluate([quantity.part(elements)], elements.size)[0]
+
+        size = quantity.value.size
+        return Sampled(fetch, size, len(self), self.weights, quantity.discrete, known)
+
+    def promised(self) -> Array:
+        """The density's promised columns."""
+        columns = self.density.columns.items()
+        return np.hstack([self.get(name, elements) for name, (_, elements) in columns])
+
+
+def _logged(nodes: Sequence[Node], variables: Sequence[Variable]) -> list[Variable]:
+    """Those whose own log is taken, or that of a multiple."""
+    found, pending = set(), [node.args[0] for node in ancestry(nodes) if node.op is fn.log]
+    while pending:
+        found.add(node := pending.pop())
+        if node.op is fn.mul or isinstance(node.op, Gather | Concat | fn.Power):
+            pending += set(node.args) - found
+    return [v for v in variables if v.node in found]

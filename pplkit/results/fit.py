@@ -123,7 +123,8 @@ class Fit:
     method : str
         The method that answered.
     trusted : bool
-        Whether every mean is within 0.1 posterior sd and every sd within 10%.
+        Whether every mean is within 0.1 posterior sd, every sd within 10%, and the 5% and 95%
+        quantiles within 0.2 sd.
     verdict : str
         The same in words, with the remedy if there is need of one.
     checks : Checks
@@ -212,13 +213,16 @@ class Fit:
         return tree
 
     def summary(self, var_names: Sequence[str] | str | None = None) -> pd.DataFrame:
-        """The mean, sd and 5%, 50% and 95% quantiles of every element."""
+        """The mean, sd and 5%, 50% and 95% quantiles of every element.
+
+        A mean and sd that hang on a tail too long to measure are NaN.
+        """
         return self._summary([var_names] if isinstance(var_names, str) else var_names)
 
     def _summary(self, names: Sequence[str] | None, most: int | None = None) -> pd.DataFrame:
         frames = []
         for name in self.var_names if names is None else names:
-            marginal = self[name].ravel()[:most]
+            marginal = self[name].quick().ravel()[:most]
             quantiles = marginal.ppf([[0.05], [0.5], [0.95]])
             columns = {"mean": marginal.mean(), "sd": marginal.std()}
             if (corrected := self.source.linear_response(name)) is not None:

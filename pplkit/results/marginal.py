@@ -1,23 +1,37 @@
 """The distribution of one variable, with SciPy's methods."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any
+from textwrap import shorten
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import ArrayLike
 
+from pplkit.density.derived import applied
 from pplkit.errors import InputError
+from pplkit.graph.lowering.tensor import Tensor, tensor
 from pplkit.numerics.arrays import Array
 from pplkit.numerics.laws import Law
+from pplkit.results.quantity import Quantity
+from pplkit.results.refined import Refined
+
+if TYPE_CHECKING:
+    from pplkit.results.posterior import Posterior
+
+# The characters of a constant in the name of a function of it.
+_SHOWN = 20
 
 
-class Marginal:
+class Marginal(NDArrayOperatorsMixin):
     """The marginal distribution of each element of a variable.
 
     Results are shaped like the variable, and arguments broadcast against that shape as they do
     in SciPy. Index it, by position or by text coords, for some elements: ``fit["b"][0].sf(0)``. A
     mean or sd that does not exist is infinite.
+
+    Operators, NumPy's ufuncs, `sum` and `@` on marginals of one fit give another, which respects
+    their joint posterior: ``fit["p"]["B"] - fit["p"]["A"]``. A comparison gives an event.
 
     Attributes
     ----------
@@ -34,10 +48,9 @@ class Marginal:
         name: str,
         law: Law,
         elements: Array,
-        finite: Array | None = None,
         axes: Sequence[Sequence[Any]] = (),
     ) -> None:
-        self.name, self._law, self._elements, self._finite = name, law, elements, finite
+        self.name, self.law, self.elements = name, law, elements
         self._axes = axes
         self.shape, self.family, self.discrete = elements.shape, law.family, law.discrete
 
@@ -46,10 +59,7 @@ class Marginal:
         places = tuple(
             self._place(axis, key) if isinstance(key, str) else key for axis, key in enumerate(keys)
         )
-        part = Marginal(self.name, self._law, np.asarray(self._elements[places]), self._finite)
-        if "_moments" in vars(self):
-            vars(part)["_moments"] = self._moments
-        return part
+        return Marginal(self.name, self.law, np.asarray(self.elements[places]))
 
     def _place(self, axis: int, label: str) -> int:
         labels = [str(known) for known in self._axes[axis]] if axis < len(self._axes) else []
@@ -59,25 +69,26 @@ class Marginal:
             )
         return labels.index(label)
 
+    def quick(self) -> "Marginal":
+        """The same, with tails from the draws at hand and NaN for moments that they cannot show."""
+        law = self.law.quick() if isinstance(self.law, Refined) else self.law
+        return Marginal(self.name, law, self.elements, self._axes)
+
     def ravel(self) -> "Marginal":
         """The same marginals along one axis."""
         return self[np.nonzero(np.ones(self.shape, bool)) if self.shape else None]
 
     @property
     def parameters(self) -> dict[str, Any] | None:
-        found = self._law.parameters
-        return found and {name: value[self._elements][()] for name, value in found.items()}
+        found = self.law.parameters
+        return found and {name: value[self.elements][()] for name, value in found.items()}
 
-    @cached_property
-    def _moments(self) -> tuple[Array, Array]:
-        mean, sd = self._law.moments()
-        if self._finite is None:
-            return mean, sd
-        return np.where(self._finite < 1, np.inf, mean), np.where(self._finite < 2, np.inf, sd)
+    def _moments(self) -> Array:
+        return self.law.moments_of(self.elements.ravel())
 
     def _call(self, method: Callable[[Array, Array], Array], x: ArrayLike) -> Any:
         try:
-            values, elements = np.broadcast_arrays(np.asarray(x, dtype=float), self._elements)
+            values, elements = np.broadcast_arrays(np.asarray(x, dtype=float), self.elements)
         except ValueError as error:
             raise InputError(
                 f"{self.name} has shape {self.shape}, which does not broadcast with {x!r:.60}. "
@@ -88,10 +99,10 @@ class Marginal:
         return method(values.ravel(), elements.ravel()).reshape(values.shape)[()]
 
     def mean(self) -> Any:
-        return self._moments[0][self._elements][()]
+        return self._moments()[0].reshape(self.shape)[()]
 
     def std(self) -> Any:
-        return self._moments[1][self._elements][()]
+        return self._moments()[1].reshape(self.shape)[()]
 
     def var(self) -> Any:
         return self.std() ** 2
@@ -102,25 +113,25 @@ class Marginal:
     def pdf(self, x: ArrayLike) -> Any:
         if self.discrete:
             raise InputError(f"{self.name} is discrete: use pmf.")
-        return self._call(self._law.density, x)
+        return self._call(self.law.density, x)
 
     def pmf(self, x: ArrayLike) -> Any:
         if not self.discrete:
             raise InputError(f"{self.name} is continuous: use pdf.")
-        return self._call(self._law.density, x)
+        return self._call(self.law.density, x)
 
     def cdf(self, x: ArrayLike) -> Any:
-        return self._call(self._law.cdf, x)
+        return self._call(self.law.cdf, x)
 
     def sf(self, x: ArrayLike) -> Any:
         """The probability of exceeding `x`."""
-        return self._call(self._law.sf, x)
+        return self._call(self.law.sf, x)
 
     def ppf(self, q: ArrayLike) -> Any:
         """The quantiles at probabilities `q`."""
         if np.any((np.asarray(q) < 0) | (np.asarray(q) > 1)):
             raise InputError(f"A probability must lie between 0 and 1; got {q!r:.60}.")
-        return self._call(self._law.ppf, q)
+        return self._call(self.law.ppf, q)
 
     def interval(self, confidence: float = 0.9) -> tuple[Any, Any]:
         """The equal-tailed interval that holds this share of the mass."""
@@ -129,9 +140,15 @@ class Marginal:
         return self.ppf((1 - confidence) / 2), self.ppf((1 + confidence) / 2)
 
     def rvs(self, size: int | tuple[int, ...] | None = None, random_state: Any = None) -> Any:
-        """Draws of shape (*size, *shape), independent by element. Joint draws are in `idata`."""
+        """Draws of shape (*size, *shape), which keep the dependence between the elements."""
         lead = () if size is None else tuple(np.atleast_1d(size))
-        draws = self.ppf(np.random.default_rng(random_state).random(lead + self.shape))
+        rng, count = np.random.default_rng(random_state), int(np.prod(lead))
+        if self.elements.size > 1 and count:
+            value = self.quantity.value
+            draws = self.source.joint(value.node, value.size, count, rng)
+            draws = draws.reshape(lead + self.shape)
+        else:
+            draws = self.quick().ppf(rng.random(lead + self.shape))
         return draws.astype(int) if self.discrete else draws
 
     def describe(self) -> str:
@@ -153,4 +170,62 @@ class Marginal:
     def __repr__(self) -> str:
         if self.shape:
             return f"{self.name}{list(self.shape)} ~ {self.describe()}"
-        return f"{self.name} ~ {self.describe()}: mean {self.mean():.4g}, sd {self.std():.4g}"
+        mean, sd = self.quick()._moments()[:, 0]
+        return f"{self.name} ~ {self.describe()}: mean {mean:.4g}, sd {sd:.4g}"
+
+    # Functions of marginals
+
+    __hash__ = object.__hash__
+    __pandas_priority__ = 5000  # so that a DataFrame or Series on the left gives way
+
+    @property
+    def _refined(self) -> Refined:
+        assert isinstance(self.law, Refined)
+        return self.law
+
+    @property
+    def source(self) -> "Posterior":
+        return self._refined.source
+
+    @property
+    def quantity(self) -> Quantity:
+        """Its elements as a function of the model's variables."""
+        whole = self._refined.quantity
+        return Quantity(self.name, whole.value.picked(self.elements), whole.dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        options.pop("out", None)  # as in `+=`, which makes a new marginal
+        if method != "__call__" or options:
+            raise InputError(f"{ufunc.__name__} can only be called plainly on marginals.")
+        return self._applied(ufunc.__name__, operands)
+
+    def sum(self, axis: int | tuple[int, ...] | None = None, out: None = None) -> "Marginal":
+        """Of the elements, along some axes or all."""
+        return self._applied("sum", [self], axis=axis)
+
+    def _applied(self, function: str, operands: Sequence[Any], **options: Any) -> "Marginal":
+        source = self.source
+        value, dtype = applied(function, [self._operand(x) for x in operands], **options)
+        names = (x.name if isinstance(x, Marginal) else shorten(str(x), _SHOWN) for x in operands)
+        return source.marginal_of(Quantity(f"{function}({', '.join(names)})", value, dtype))
+
+    def _operand(self, x: Any) -> tuple[Tensor, str]:
+        if isinstance(x, Marginal):
+            if x.source.make_draws is not self.source.make_draws:
+                raise InputError(
+                    f"{self.name} and {x.name} are from different fits, so they have no joint "
+                    "posterior. Put both in one model."
+                )
+            return x.quantity.value, x.quantity.dtype
+        values = np.asarray(x)
+        if values.dtype.kind not in "biuf" or np.ma.is_masked(x) or np.isnan(values).any():
+            raise InputError(f"{self.name} can be combined only with numbers; got {x!r:.60}.")
+        return tensor(values), {"b": "bool", "f": "float64"}.get(values.dtype.kind, "int64")
+
+    def __bool__(self) -> bool:
+        if isinstance(self.law, Refined) and self.quantity.dtype == "bool":
+            raise InputError(
+                f"{self.name} is an event, neither true nor false. Pass it to pk.probability, and "
+                "join events with &, | and ~."
+            )
+        return True

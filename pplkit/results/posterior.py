@@ -1,8 +1,9 @@
 """A fit's draws and marginals, made when they are first asked for."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import arviz_base
@@ -10,22 +11,33 @@ import numpy as np
 import pymc as pm
 from arviz_stats.base import array_stats
 
+from pplkit.cache import cached
+from pplkit.checks.accuracy import Moments
 from pplkit.density.model import Density
-from pplkit.graph.node import Node
+from pplkit.graph.node import Node, work_of
+from pplkit.graph.ops.draws import FromScipy
+from pplkit.graph.ops.moves import Gather
 from pplkit.numerics.arrays import Array
 from pplkit.numerics.laws import Law
+from pplkit.numerics.sampled import Tail
 from pplkit.results.draws import Draws
 from pplkit.results.marginal import Marginal
 from pplkit.results.naming import Naming
+from pplkit.results.quantity import Quantity
+from pplkit.results.refined import Refined
 from pplkit.structure.collapse import Collapsed
+
+DEFAULT_DRAWS = 4000
+# More draws are taken by doubling, with this much to spare, up to these many times what the fit
+# has for chains and for independent draws, this many numbers and this work.
+_SPARE, _MOST_FOR_CHAINS, _MOST, _ROOM, _WORK = 1.2, 16, 64, 3e7, 5e9
 
 
 class ExactForm(Protocol):
     """What an exact fit knows beyond its variables' marginals, which makes predictions analytic."""
 
     collapsed: Collapsed
-
-    def affine_law(self, node: Node, size: int) -> Law | None: ...
+    least_tail: float  # the least probability that its marginals are sure of
 
     def normal_law(self, mean: Node, variance: Node, size: int) -> Law | None: ...
 
@@ -34,13 +46,35 @@ class ExactForm(Protocol):
     ) -> Law | None: ...
 
 
+class Tilting(Protocol):
+    """Importance sampling towards the rare values of one number. Each gives None if it cannot."""
+
+    def tail(self, node: Node) -> tuple[Tail, float] | None:
+        """The upper one, and the least probability that was reached."""
+
+    def moments(self, node: Node) -> Moments | None: ...
+
+    def chance(self, event: Node) -> tuple[float, float] | None:
+        """With its error; or zero, with a bound."""
+
+
 @dataclass(frozen=True, eq=False)
 class Posterior:
     """What stands behind a `Fit`.
 
-    `make_draws` gives equally weighted draws: as many as it is asked for, or all that a sampler
-    made. ArviZ gets `count` of them. `make_sample` may give a larger or
-    weighted sample, for the marginals that `make_law` has no better answer for.
+    Attributes
+    ----------
+    make_draws
+        Equally weighted draws: as many as it is asked for, or all that a sampler made. ArviZ gets
+        `count` of them.
+    make_sample
+        A larger or weighted sample, for the marginals that `make_law` has no better answer for.
+    make_more
+        That many draws like those, or None if that is too dear.
+    moment_counts
+        How many moments are finite, for each of the density's promised columns.
+    reference
+        For a trusted approximation, the draws from the true posterior that vouched for it.
     """
 
     model: pm.Model
@@ -48,45 +82,109 @@ class Posterior:
     naming: Naming
     names: tuple[str, ...]
     count: int
-    moment_counts: Array  # how many moments are finite, for each of the density's promised columns
-    make_draws: Callable[[int], Draws]
+    seed: int
+    moment_counts: Array
+    make_draws: Callable[[int, np.random.Generator], Draws]
     make_sample: Callable[[], Draws] | None = None
-    make_law: Callable[[str], Law | None] = lambda name: None
+    make_more: Callable[[int], Draws | None] = lambda count: None
+    make_law: Callable[[Quantity], Law | None] = lambda quantity: None
     linear_response: Callable[[str], Array | None] = lambda name: None
     sample_stats: Mapping[str, Array] = field(default_factory=dict)
     is_chain: bool = False  # whether the draws are autocorrelated
+    is_approximate: bool = False  # whether they are of something other than the posterior
+    doubt: str = ""  # the fit's verdict, if that is not trusted
+    reference: Draws | None = None
+    tilting: Tilting | None = None
     solution: ExactForm | None = None
     groups: Mapping[str, Mapping[str, Array]] = field(default_factory=dict)  # more for `idata`
-    _marginals: dict[str, Marginal] = field(default_factory=dict)
+
+    def rng(self) -> np.random.Generator:
+        """The same stream each time, so that no result depends on what was read before."""
+        return np.random.default_rng(self.seed)
+
+    @property
+    def refines_tails(self) -> bool:
+        return not (self.is_chain or self.is_approximate)
+
+    @property
+    def checks_derived(self) -> bool:
+        """Whether the fit's own checks measured the noise in its Deterministics."""
+        return self.solution is None
 
     @cached_property
     def draws(self) -> Draws:
-        return self.make_draws(self.count)
+        return self.make_draws(self.count, self.rng())
 
     @cached_property
     def sample(self) -> Draws:
         return self.make_sample() if self.make_sample else self.draws
 
+    def larger(self, sample: Draws, growths: Array, node: Node) -> Draws | None:
+        """Enough draws of `node` for any of these multiples of `sample` that are within reach."""
+        unit = len(self.sample)
+        rows = min(_ROOM / self.density.target.dim, _WORK / max(work_of([node]), 1))
+        most = min(_MOST_FOR_CHAINS if self.is_chain else _MOST, rows / unit)
+        factors = 2 ** np.ceil(np.log2(_SPARE * growths * len(sample) / unit))
+        factors = factors[factors <= most]
+        return self._more(int(factors.max()) * unit) if factors.size else None
+
+    @cached
+    def _more(self, count: int) -> Draws | None:
+        return self.make_more(count)
+
+    def simulated(self, quantity: Quantity, count: int, room: float) -> tuple[Array, Array | None]:
+        """Draws of a prediction and their weights, repeating the sample if that is cheap."""
+        sample, value = self.sample, quantity.value
+        if isinstance(value.node.op, FromScipy):
+            repeats = max(1, int(min(count, room / value.size)) // len(sample))
+            sample = sample.rows(np.tile(np.arange(len(sample)), repeats))
+        elif len(sample) > DEFAULT_DRAWS:
+            sample = sample.resampled(DEFAULT_DRAWS, self.rng())
+        (found,) = sample.evaluate([value.node], value.size, self.rng())
+        return found, None if sample.weights is None else sample.weights / sample.weights.sum()
+
+    def is_variable(self, quantity: Quantity) -> bool:
+        v = self.density.by_node.get(quantity.value.node)
+        return v is not None and v.name == quantity.name and quantity.is_named(self.density)
+
+    @cached
     def marginal(self, name: str) -> Marginal:
-        if name not in self._marginals:
-            size, (columns, elements) = self.naming.size(name), self.density.columns[name]
-            finite = self.moment_counts[columns]
-            finite = finite if elements.size == size else np.full(size, finite.min())
-            law = self.make_law(name) or self.sample.law(name)
-            ids = np.arange(size).reshape(self.naming.shapes[name])
-            self._marginals[name] = Marginal(name, law, ids, finite, self.naming.axes(name))
-        return self._marginals[name]
+        law = Refined(self, Quantity.of(self.density, name), partial(self.naming.label, name))
+        return Marginal(name, law, law.quantity.value.ids, self.naming.axes(name))
+
+    def marginal_of(self, quantity: Quantity, own: Law | None = None) -> Marginal:
+        """Of any function of the variables, whose `own` law may be known."""
+        value = quantity.value
+        base, index = (
+            (value.node.args[0], value.node.op.index)
+            if isinstance(value.node.op, Gather)
+            else (value.node, np.arange(value.node.size))
+        )
+        if (
+            (v := self.density.by_node.get(base))
+            and v.name in self.names
+            and v.rv.dtype == quantity.dtype
+        ):
+            ids = np.broadcast_to(index, value.size).reshape(value.shape)
+            return Marginal(quantity.name, self.marginal(v.name).law, ids)
+        naming = Naming({quantity.name: value.shape}, {}, {})
+        law = Refined(self, quantity, partial(naming.label, quantity.name), own)
+        return Marginal(quantity.name, law, value.ids)
+
+    def joint(self, node: Node, size: int, count: int, rng: np.random.Generator) -> Array:
+        """That many draws of all the elements together."""
+        draws = self.sample.resampled(count, rng) if self.is_chain else self.make_draws(count, rng)
+        return draws.evaluate([node], size, rng)[0]
 
     def thinned(self, count: int) -> "Posterior":
         """With `count` evenly spaced draws of each chain in `idata`; marginals keep them all."""
         whole = self.draws
         length = len(whole) // whole.chains
         kept = np.arange(count) * length // count
-        rows = (np.arange(whole.chains)[:, None] * length + kept).ravel()
-        fewer = replace(whole, values={name: x[rows] for name, x in whole.values.items()})
+        fewer = whole.rows((np.arange(whole.chains)[:, None] * length + kept).ravel())
         stats = {name: x[:, kept] for name, x in self.sample_stats.items()}
         return replace(
-            self, make_draws=lambda _: fewer, make_sample=lambda: whole, sample_stats=stats
+            self, make_draws=lambda *_: fewer, make_sample=lambda: whole, sample_stats=stats
         )
 
     def effective_size(self, name: str, elements: Array | None = None) -> Array:
@@ -123,16 +221,15 @@ class Posterior:
             for v in density.graphs.data
             if v in density.data and v not in sources
         }
-        groups = {
-            "posterior": posterior,
+        others = {
             "sample_stats": self.sample_stats,
             "observed_data": observed,
             "constant_data": constant,
             **self.groups,
         }
-        return arviz_base.from_dict(
-            {name: group for name, group in groups.items() if group}, **self.labelling()
-        )
+        # Copies, or editing `idata` would edit the model's data.
+        groups = {name: deepcopy(dict(group)) for name, group in others.items() if group}
+        return arviz_base.from_dict({"posterior": posterior, **groups}, **self.labelling())
 
     def labelling(self) -> dict[str, Any]:
         """The dims and coords, as ArviZ takes them."""

@@ -14,6 +14,7 @@ from pplkit.graph.ops.linear import total
 from pplkit.graph.rewrite import substitute
 from pplkit.numerics.arrays import Array
 from pplkit.structure.analysis import Structure
+from pplkit.structure.completion import Completion
 from pplkit.structure.conditionals import Conditional, Conjugate, NormalBlock, coefficients
 from pplkit.structure.elimination import UNSOUND
 from pplkit.structure.families import Gamma, InverseGamma, WithMarginals
@@ -106,24 +107,23 @@ class Collapsed:
                 )
         return self.density.target_over(self.rest, self.logp, shifted, self.soundness)
 
-    def evaluate(
-        self, outputs: Sequence[tuple[Node, int]], points: Array, rng: object = None
-    ) -> list[Array]:
+    def evaluate(self, outputs: Sequence[tuple[Node, int]], points: Array) -> list[Array]:
         """Functions of the rest, at rows of its free coordinates."""
         nodes = self.density.unconstrained([node for node, _ in outputs], self.rest)
         sized = [(node, size) for node, (_, size) in zip(nodes, outputs, strict=True)]
-        return Program(self.target.inputs, sized)(
-            *self.target.split(points), rng=rng, rows=len(points)
-        )
+        return Program(self.target.inputs, sized)(*self.target.split(points), rows=len(points))
 
-    def complete(self, points: Array, rng: object) -> list[Array]:
-        """Every variable's natural values, the collapsed ones drawn given `points`."""
-        drawn = {
-            v: x for c in self.conditionals for v, x in zip(c.variables, c.draw(), strict=True)
+    def drawn(self, in_logs: bool) -> dict[Node, Node]:
+        """The collapsed variables, given the rest."""
+        return {
+            v.node: x
+            for c in self.conditionals
+            for v, x in zip(c.variables, c.draw(in_logs), strict=True)
         }
-        return self.evaluate(
-            [(drawn.get(v, v.node), v.size) for v in self.density.variables], points, rng
-        )
+
+    @cached_property
+    def complete(self) -> Completion:
+        return Completion(self.density, self.target, self.drawn)
 
     def normal_moments(self, node: Node, size: int) -> tuple[Node, Node] | None:
         """The conditional mean and variance of an expression that is affine in one normal block."""

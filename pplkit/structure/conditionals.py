@@ -73,8 +73,8 @@ class Conjugate:
     def log_density_at_centre(self) -> Node:
         return sum((piece.total() for piece in self.family.pieces(self.family.centre())), const(0))
 
-    def draw(self) -> list[Node]:
-        return [self.family.draw()]
+    def draw(self, in_logs: bool = False) -> list[Node]:
+        return [self.family.draw_in_logs() if in_logs else self.family.draw()]
 
 
 class NormalBlock:
@@ -132,7 +132,7 @@ class NormalBlock:
         constant = 0.5 * self.dim * np.log(2 * np.pi) + self.basis.log_volume
         return 0.5 * self.root.log_determinant - constant
 
-    def draw(self) -> list[Node]:
+    def draw(self, in_logs: bool = False) -> list[Node]:
         return self.basis.values(self.root.solve(self.shift, draws.standard_normal(self.dim)))
 
 

@@ -18,6 +18,7 @@ from pplkit.graph.ops.linear import fold, total
 from pplkit.graph.ops.moves import concat, gather, spread
 from pplkit.numerics.arrays import Array
 from pplkit.structure import factors
+from pplkit.structure.labels import log_normaliser
 from pplkit.structure.pieces import Piece
 
 type Coefficients = Mapping[str | float, Node]
@@ -69,6 +70,10 @@ class Family(ABC):
     def near(self, x: Array) -> list[Array]:
         """Parameters that put the mass close to `x`."""
 
+    def draw_in_logs(self) -> Node:
+        """A draw whose log simplifies to those of its Gamma draws, lest it underflow."""
+        return self.draw()
+
     def log_expectation(self, coefficients: Coefficients) -> Node | None:
         """Of exp of these multiples of the statistics, if it can be had without cancellation."""
         return None
@@ -108,6 +113,10 @@ class Gamma(WithMarginals):
     def draw(self) -> Node:
         return _gamma_draws(self.parameters[0], self.size) / self.parameters[1]
 
+    def draw_in_logs(self) -> Node:
+        shape, rate = self.parameters
+        return fn.exp(fn.log(_gamma_draws(shape, self.size)) - fn.log(rate))
+
     def expected(self, statistic: str | float) -> Node:
         shape, rate = self.parameters
         return {"log": fn.psi(shape) - fn.log(rate), 1.0: shape / rate}[statistic]
@@ -131,6 +140,10 @@ class InverseGamma(WithMarginals):
 
     def draw(self) -> Node:
         return self.parameters[1] / _gamma_draws(self.parameters[0], self.size)
+
+    def draw_in_logs(self) -> Node:
+        shape, scale = self.parameters
+        return fn.exp(fn.log(scale) - fn.log(_gamma_draws(shape, self.size)))
 
     def expected(self, statistic: str | float) -> Node:
         shape, scale = self.parameters
@@ -163,7 +176,11 @@ class Beta(WithMarginals):
 
     def draw(self) -> Node:
         a, b = (_gamma_draws(p, self.size) for p in self.parameters)
-        return fn.minimum(a / (a + b), np.nextafter(1, 0))  # 1 itself has no fn.log(1 - x)
+        return fn.minimum(a / (a + b), np.nextafter(1, 0))  # 1 itself has no log(1 - x)
+
+    def draw_in_logs(self) -> Node:
+        a, b = (fn.log(_gamma_draws(p, self.size)) for p in self.parameters)
+        return fn.sigmoid(a - b)
 
     def expected(self, statistic: str | float) -> Node:
         a, b = self.parameters
@@ -203,6 +220,11 @@ class Dirichlet(WithMarginals):
     def draw(self) -> Node:
         gammas = _gamma_draws(self.parameters[0], self.size)
         return gammas / self._totals(gammas)
+
+    def draw_in_logs(self) -> Node:
+        logs = fn.log(_gamma_draws(self.parameters[0], self.size))
+        ids = np.arange(self.size).reshape(-1, self.shape[-1])
+        return fn.exp(logs - gather(log_normaliser(logs, ids), ids // self.shape[-1]))
 
     def expected(self, statistic: str | float) -> Node:
         (a,) = self.parameters

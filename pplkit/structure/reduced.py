@@ -8,7 +8,6 @@ Modes, tails and importance weights are all easier to judge there.
 
 from collections.abc import Sequence
 from copy import copy
-from typing import Any
 
 import numpy as np
 
@@ -16,13 +15,14 @@ from pplkit.cache import cached
 from pplkit.density.model import Density
 from pplkit.density.target import GraphTarget
 from pplkit.density.variable import Variable
-from pplkit.graph.evaluators.program import Program
+from pplkit.graph.node import Node
 from pplkit.graph.ops.linear import total
 from pplkit.graph.ops.moves import gather
 from pplkit.graph.rewrite import substitute
 from pplkit.numerics.arrays import Array
 from pplkit.structure.analysis import structure_of
 from pplkit.structure.collapse import Collapsed, collapsed_of
+from pplkit.structure.completion import Completion
 from pplkit.structure.conditionals import Conjugate
 from pplkit.structure.correlations import straightened
 from pplkit.structure.effects import gaussian_effects
@@ -58,6 +58,7 @@ class Reduced:
         else:
             self.target = density.target if whole or density.target.dim == 1 else self._simplest()
         self.kept = density.target.mask(self.target.variables)
+        self.complete = Completion(density, self.target, self._drawn)
 
     def _simplest(self) -> GraphTarget:
         density, joint = self.density, self.density.target
@@ -94,6 +95,7 @@ class Reduced:
         """The same density, in its variables' own coordinates."""
         plain = copy(self)
         plain.target = self.target.joint if isinstance(self.target, Recentred) else self.target
+        plain.complete = Completion(self.density, plain.target, self._drawn)
         return plain
 
     @property
@@ -141,26 +143,13 @@ class Reduced:
         continuous = [v for v in density.variables if not v.discrete]
         return density.target_over(continuous, substitute([logp], held)[0], held)
 
-    def complete(self, points: Array, rng: Any) -> list[Array]:
-        """Every variable's natural values, those that are not kept drawn given `points`."""
-        density, target = self.density, self.target
-        points = target.to_model(points)
-        if self.collapsed:
-            return self.collapsed.complete(points, rng)
-        if not self.labels:
-            return density.natural(points)
-        drawn = {labels.variable: labels.draw() for labels in self.labels}
-        nodes = density.unconstrained(
-            [drawn.get(v, v.node) for v in density.variables], target.variables
-        )
-        sized = [(node, v.size) for node, v in zip(nodes, density.variables, strict=True)]
-        return Program(target.inputs, sized)(*target.split(points), rng=rng, rows=len(points))
+    def _drawn(self, in_logs: bool) -> dict[Node, Node]:
+        labels = {labels.variable.node: labels.draw() for labels in self.labels}
+        return self.collapsed.drawn(in_logs) if self.collapsed else labels
 
     def coordinates(self, values: Sequence[Array]) -> Array:
         """The kept coordinates of rows of every variable's natural values."""
-        program = self.density.program([(v.forward, v.free.size) for v in self.target.variables])
-        points = np.hstack([np.empty((len(values[0]), 0)), *program(*values)])
-        return self.target.from_model(points)
+        return self.complete.coordinates(values)
 
     def centre(self, point: Array) -> Array:
         """All free coordinates, those that were integrated out at their conditional centre."""

@@ -258,7 +258,7 @@ def _replicate(job: tuple[Any, ...], seed: int) -> Outcome:
         ranks = []
         for name in names:
             elements = checked_elements(fit.naming.size(name))
-            marginal, true = fit[name].ravel()[elements], truth.get(name, elements)[0]
+            marginal, true = fit[name].quick().ravel()[elements], truth.get(name, elements)[0]
             ties = marginal.pmf(true) if marginal.discrete else 0  # spread evenly over each step
             ranks.append(marginal.cdf(true) - ties * rng.random(true.size))
     except Exception as error:  # whatever went wrong, the replication is counted

@@ -11,15 +11,17 @@ import xarray as xr
 
 from pplkit.checks.accuracy import STAND_INS, Errors, Moments, not_measured
 from pplkit.checks.mcmc import divergence_check, mcmc_checks
-from pplkit.checks.verdict import Check
+from pplkit.checks.verdict import ENDS_SLACK, TOLERANCE, Check
 from pplkit.errors import InputError
 from pplkit.geometry.poles import without_poles
 from pplkit.geometry.tails import count_moments
 from pplkit.methods.approximation import reported_moments
 from pplkit.methods.run import DEFAULT_DRAWS, Run, Seed, named_method
-from pplkit.numerics.arrays import Array, affordable, weighted_moments
+from pplkit.numerics.arrays import Array, affordable, evenly
 from pplkit.results.draws import Draws
 from pplkit.results.fit import Fit, NoTrustedFitError
+from pplkit.results.quantity import Quantity
+from pplkit.structure.completion import Values
 from pplkit.workflow.fit import DEFAULT_BUDGET, run_fit
 
 # Draws in each chain of a sampler that serves as the reference, to keep its own error small.
@@ -27,6 +29,8 @@ from pplkit.workflow.fit import DEFAULT_BUDGET, run_fit
 _REFERENCE_DRAWS, _REFERENCE_ROOM = 8000, 5e6
 # For the same reason, importance sampling aims at this many times less error.
 _PRECISION = 3
+# Deterministics are compared at this many draws, and may be in single precision.
+_COMPARED, _SINGLE = 500, 1e-5
 
 
 def check(
@@ -39,8 +43,9 @@ def check(
 ) -> Fit:
     """Judge draws from any tool by the same promise as pplkit's own fits.
 
-    Their means and sds are measured against a trusted fit of the model, since draws from a wrong
-    approximation pass every MCMC diagnostic. Draws from several chains get those diagnostics too.
+    Their means, sds and intervals are measured against a trusted fit of the model, since draws from
+    a wrong approximation pass every MCMC diagnostic. Several chains get those diagnostics too, and
+    any Deterministics that are given must be what the model makes of the other draws.
 
     Parameters
     ----------
@@ -92,23 +97,25 @@ def as_tree(idata: Any, seed: int) -> Any:
 
 
 def _read(run: Run, posterior: Any) -> Draws:
-    values = []
+    """Every free variable, and the Deterministics that were given."""
     for v in run.density.variables:
         if v.name not in posterior:
             raise InputError(
                 f"The posterior has no draws of {v.name}. It has: "
                 f"{', '.join(map(str, posterior.data_vars))}."
             )
-        array = posterior[v.name]
+    values: Values = {}
+    for name in filter(posterior.__contains__, run.density.promised):
+        array, shape = posterior[name], run.naming.shapes[name]
         if not {"chain", "draw"} <= set(array.dims):
             raise InputError(
-                f"The draws of {v.name} need the dimensions chain and draw; they have {array.dims}."
+                f"The draws of {name} need the dimensions chain and draw; they have {array.dims}."
             )
-        dims = [dim for dim in run.naming.dims.get(v.name, ()) if dim and dim in array.dims]
-        array = array.transpose("chain", "draw", *(dims if len(dims) == len(v.shape) else []), ...)
-        if array.shape[2:] != v.shape:
+        dims = [dim for dim in run.naming.dims.get(name, ()) if dim and dim in array.dims]
+        array = array.transpose("chain", "draw", *(dims if len(dims) == len(shape) else []), ...)
+        if array.shape[2:] != shape:
             raise InputError(
-                f"{v.name} has shape {v.shape} in the model but {array.shape[2:]} in the draws."
+                f"{name} has shape {shape} in the model but {array.shape[2:]} in the draws."
             )
         for dim in dims:  # the same labels may come in another order
             labels = list(run.naming.coords.get(dim, ()))
@@ -119,10 +126,33 @@ def _read(run: Run, posterior: Any) -> Draws:
                 and len(set(labels)) == len(labels)
             ):
                 array = array.sel({dim: labels})
-        if not array.size or not np.isfinite(array.values).all():
-            raise InputError(f"The draws of {v.name} are empty, or hold NaN or infinity.")
-        values.append(array.values.reshape(-1, v.size).astype(float))
-    return Draws.of(run.density, values, chains=posterior.sizes["chain"])
+        is_free = any(v.name == name for v in run.density.variables)
+        if not array.size or (is_free and not np.isfinite(array.values).all()):
+            raise InputError(f"The draws of {name} are empty, or hold NaN or infinity.")
+        values[name] = array.values.reshape(-1, run.naming.size(name)).astype(float)
+    return Draws(run.density, values, chains=posterior.sizes["chain"], is_chain=True)
+
+
+def _deterministic_checks(run: Run, draws: Draws) -> list[Check]:
+    """One, if Deterministics were given: are they the model's, at the same draws?"""
+    free, gaps = Draws.of(run.density, draws.free), {}
+    for name in map(str, draws.values.keys() - free.values.keys()):
+        given, right = (evenly(x, _COMPARED) for x in (draws.get(name), np.arange(len(free))))
+        right = free.rows(right).get(name)
+        same = np.isclose(given, right, rtol=_SINGLE, atol=0, equal_nan=True)
+        with np.errstate(all="ignore"):
+            gap = np.sqrt(np.mean(np.where(same, 0, given - right) ** 2, axis=0)) / right.std(
+                axis=0
+            )
+        gaps[name] = np.where(same.all(axis=0), 0, np.nan_to_num(gap, nan=np.inf)).max()
+    if not gaps:
+        return []
+    name = max(sorted(gaps), key=gaps.__getitem__)
+    passed, limit = gaps[name] <= TOLERANCE / 10, TOLERANCE / 10
+    message = (
+        f"the draws of {name} are {'' if passed else 'not '}what the model makes of the others"
+    )
+    return [Check("Deterministics", passed, gaps[name], limit, message, "check its model and data")]
 
 
 def run_check(run: Run, idata: Any, budget: float | None = DEFAULT_BUDGET) -> Fit:
@@ -130,9 +160,9 @@ def run_check(run: Run, idata: Any, budget: float | None = DEFAULT_BUDGET) -> Fi
     draws = _read(run, tree["posterior"].to_dataset())
     run.clock.lap("compile")
     counts = without_poles(density, count_moments(density), draws.free)
-    columns, values = run.columns(counts), density.promised_values(draws.free)
+    columns, values = run.columns(counts), draws.promised()
     stats = tree["sample_stats"].to_dataset() if "sample_stats" in tree.children else {}
-    checks = []
+    checks = _deterministic_checks(run, draws)
     if "diverging" in stats:
         checks.append(
             divergence_check(stats["diverging"].values, "raise target_accept, or use pk.fit")
@@ -142,6 +172,7 @@ def run_check(run: Run, idata: Any, budget: float | None = DEFAULT_BUDGET) -> Fi
         checks += mcmc_checks(
             values.reshape(draws.chains, -1, values.shape[1]), columns, "use pk.fit"
         )[:2]
+    vouched = None
     try:
         reference = _reference(run, budget)
     except NoTrustedFitError as error:
@@ -151,10 +182,12 @@ def run_check(run: Run, idata: Any, budget: float | None = DEFAULT_BUDGET) -> Fi
         )
         accuracy = [not_measured(why, "reparameterise the model, or allow more time")]
     else:
-        accuracy = _accuracy(run, values, reference, counts)
+        accuracy, vouched = _accuracy(run, values, reference, counts), reference.source.sample
     kept = {name: array.values for name, array in stats.items() if array.dims == ("chain", "draw")}
-    posterior = run.posterior(counts, lambda _: draws, sample_stats=kept, is_chain=True)
-    return run.finish("external", posterior, [*accuracy, *checks])
+    posterior = run.posterior(
+        counts, lambda *_: draws, sample_stats=kept, is_chain=True, is_approximate=True
+    )
+    return run.finish("external", replace(posterior, reference=vouched), [*accuracy, *checks])
 
 
 def _reference(run: Run, budget: float | None) -> Fit:
@@ -165,13 +198,19 @@ def _reference(run: Run, budget: float | None) -> Fit:
 
 def _accuracy(run: Run, values: Array, reference: Fit, moment_counts: Array) -> list[Check]:
     source, columns = reference.source, run.density.columns.items()
-    right, found = reported_moments(source), Moments(*weighted_moments(values, None))
-    if (heavy := moment_counts < 2).any():
-        exact = [reference[name].ravel()[e].ppf(STAND_INS[:, None]) for name, (_, e) in columns]
-        right = right.robust(heavy, np.hstack(exact))
+    right, found = reported_moments(source), Moments.weighted(values, None)
+    marginals = [reference[name].ravel()[e] for name, (_, e) in columns]
+    heavy = moment_counts < 2
+    for name, (part, elements) in columns:  # the reference refines what its draws do not show
+        if not source.is_variable(Quantity.of(run.density, name)):
+            law = reference[name].quick().law
+            right.mean[part], right.sd[part] = law.moments_of(elements)
+    if (heavy := heavy | ~np.isfinite(right.sd)).any():
+        quartiles = [marginal.quick().ppf(STAND_INS[:, None]) for marginal in marginals]
+        right = right.robust(heavy, np.hstack(quartiles))
         found = found.robust(heavy, np.quantile(values, STAND_INS, axis=0))
     noise = right.sd / np.sqrt(
         np.concatenate([source.effective_size(n, e) for n, (_, e) in columns])
     )
-    right = replace(right, mean_error=noise, sd_error=noise)
+    right = replace(right, noise=noise * np.array([[1], [1], [ENDS_SLACK], [ENDS_SLACK]]))
     return Errors.of(found, right, run.columns(np.full(heavy.size, 2))).checks("use pk.fit")

@@ -12,6 +12,7 @@ from pplkit.clock import check_time
 from pplkit.methods.run import Run
 from pplkit.numerics.arrays import Array, affordable
 from pplkit.results.fit import Fit
+from pplkit.results.marginal import Marginal
 
 # Distributions are compared at points spread evenly between these quantiles of the reference.
 _KNOTS = np.array([0.001, 0.05, 0.5, 0.95, 0.999])
@@ -94,6 +95,8 @@ class _Reference:
 
     @classmethod
     def of(cls, law: Any, shape: tuple[int, ...], total: int) -> "_Reference":
+        whole, law = law, law.quick() if isinstance(law, Marginal) else law
+
         def quantiles(q: Array) -> Array:
             return np.broadcast_to(law.ppf(q.reshape(-1, *[1] * len(shape))), (q.size, *shape))
 
@@ -106,7 +109,7 @@ class _Reference:
             moments = moments.robust(~has_sd, quantiles(STAND_INS).reshape(STAND_INS.size, -1))
             moments = replace(moments, mean=np.where(np.isfinite(mean), mean, moments.mean))
         return cls(
-            law,
+            whole,
             shape,
             mean,
             has_sd,
@@ -117,9 +120,9 @@ class _Reference:
         )
 
     def measure(self, fit: Fit, name: str, thresholds: list[float]) -> dict[str, Array]:
-        marginal, right = fit[name], self.moments
+        marginal, right = fit[name].quick(), self.moments
         flat, constant = marginal.ravel(), right.sd <= CONSTANT * np.abs(right.mean)
-        mean_error, sd_error = Moments(flat.mean(), flat.std()).errors(right, floor=constant)
+        mean_error, sd_error, *_ = Moments(flat.mean(), flat.std()).errors(right, floor=constant)
         low, high = (flat.ppf([[0.05], [0.95]]) - self.knots[[1, 3]]) / right.scale(floor=constant)
         gaps = np.abs(marginal.cdf(self.points) - self.cdf).reshape(len(self.points), -1)
         out = {
@@ -133,9 +136,8 @@ class _Reference:
             "mcse": fit.source.effective_size(name) ** -0.5,
         }
         for x in thresholds:
-            tail = np.broadcast_to(1 - self.law.cdf(x), self.shape).ravel()
-            out[f"P({name} > {x:g})"], out[f"P({name} > {x:g}) error"] = (
-                flat.sf(x),
-                flat.sf(x) - tail,
-            )
+            right_tail = self.law.sf(x) if hasattr(self.law, "sf") else 1 - self.law.cdf(x)
+            tail, column = fit[name].ravel().sf(x), f"P({name} > {x:g})"
+            out[column] = tail
+            out[f"{column} error"] = tail - np.broadcast_to(right_tail, self.shape).ravel()
         return out

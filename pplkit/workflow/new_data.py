@@ -51,7 +51,7 @@ def _aligned(given: Any, coords: list[Any]) -> Any:
 
 def _like(name: str, given: Any, old: Array) -> Array:
     try:
-        value = np.asarray(given, dtype=float)
+        value = np.ma.asarray(given, dtype=float).filled(np.nan)
     except (TypeError, ValueError) as error:
         raise DataError(f"The new {name} is not numeric: {error}") from error
     if value.ndim == old.ndim - 1 and value.shape == old.shape[1:]:  # a single row
@@ -59,7 +59,7 @@ def _like(name: str, given: Any, old: Array) -> Array:
     if value.ndim != old.ndim or not value.size:
         raise DataError(f"The new {name} has shape {value.shape}, but the model's has {old.shape}.")
     if np.isnan(value).any() or (np.isinf(value).any() and np.isfinite(old).all()):
-        raise DataError(f"The new {name} holds NaN or infinity.")
+        raise DataError(f"The new {name} holds NaN, infinity or masked values.")
     return value
 
 

@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
 import pymc as pm
 
+from pplkit.checks.accuracy import independent_noise, noise_check
+from pplkit.checks.verdict import Check
 from pplkit.density.model import Density
+from pplkit.density.predictions import before_masking, is_series, prediction
 from pplkit.density.prior import improper, prior_draws
 from pplkit.density.simulate import parameters, simulate, whole
 from pplkit.density.variable import family_of
@@ -16,23 +18,24 @@ from pplkit.errors import DataError, InputError, NotApplicableError, TooLargeErr
 from pplkit.geometry.poles import without_poles
 from pplkit.geometry.tails import count_moments
 from pplkit.graph.lowering.tensor import Tensor, broadcast
-from pplkit.methods.approximation import draws_check
+from pplkit.graph.ops.draws import is_random
+from pplkit.methods.drawing import until_passed
 from pplkit.methods.registry import METHODS
 from pplkit.methods.run import DEFAULT_DRAWS, MAX_STORED, Run, Seed, generator, with_fallback
 from pplkit.numerics.arrays import Array
 from pplkit.numerics.laws import Law
-from pplkit.numerics.sampled import Sampled
 from pplkit.results.draws import Draws
 from pplkit.results.fit import Fit
 from pplkit.results.marginal import Marginal
 from pplkit.results.posterior import Posterior
+from pplkit.results.quantity import Quantity
 from pplkit.structure.factors import named_parameters
 from pplkit.structure.predictive import FAMILIES, compound
 from pplkit.workflow.fit import run_fit
 from pplkit.workflow.new_data import new_data, new_shape
 
-# Predictive draws are repeated over the posterior's until there are about this many, room allowing.
-_PREDICTIVE_DRAWS, _ROOM = 16_000, 4_000_000
+# The most numbers in draws from a prior.
+_ROOM, _REMEDY = 2e7, "give the widest priors lighter tails"
 
 
 def predictive(
@@ -67,19 +70,21 @@ def predictive(
     """
     source = _source(fit)
     density = source.density
-    rv = _predicted(density, name)
     new = new_data(source, {} if data is None else data)
+    rv = _predicted(density, name, bool(new))
     old_shape = (
         density.observed[rv].shape if rv in density.observed else source.naming.shapes[rv.name]
     )
+    if (unmasked := before_masking(density, rv)) is not None:
+        rv = unmasked
+    if new and rv not in density.graphs.deterministics and is_series(rv):
+        raise InputError(
+            f"{rv.name} is a series, which new data would start afresh and not continue. To "
+            "continue it, add the future steps to the model as free variables."
+        )
     shape = new_shape(density, rv, old_shape, new)
     try:
-        if rv in density.observed:
-            law = _analytic(source, rv, new, shape) or _from_draws(
-                source, rv, new, shape, generator(random_seed)
-            )
-        else:
-            law = _deterministic(source, rv, new, shape)
+        return _marginal(source, rv, new, shape)
     except (ValueError, IndexError) as error:
         if isinstance(error, InputError):
             raise
@@ -91,7 +96,6 @@ def predictive(
             "impossible, or a "
             f"length is tied to that of a parameter ({error})."
         ) from error
-    return Marginal(rv.name, law, np.arange(np.prod(shape, dtype=int)).reshape(shape))
 
 
 def prior_predictive(
@@ -132,19 +136,29 @@ def prior_fit(run: Run) -> Fit:
     except NotApplicableError:
         pass
     try:
-        values = prior_draws(density, run.draws or DEFAULT_DRAWS, run.rng)
+        return with_fallback(_forward_fit, run)
     except NotApplicableError:
         return run_fit(run)
-    return with_fallback(partial(_forward_fit, values=values), run)
 
 
-def _forward_fit(run: Run, values: list[Array]) -> Fit:
-    density, draws = run.density, Draws.of(run.density, values)
-    counts = without_poles(density, count_moments(density), draws.free)
-    posterior = run.posterior(counts, lambda _: draws)
-    return run.finish(
-        "forward sampling", posterior, [draws_check(run, draws, list(density.promised), counts)]
+def _forward_fit(run: Run) -> Fit:
+    density, seed = run.density, run.seed()
+
+    def draws(count: int, rng: np.random.Generator | None = None) -> Draws:
+        return Draws.of(density, prior_draws(density, count, rng or generator([seed, count])))
+
+    counts = without_poles(density, count_moments(density), (first := draws(DEFAULT_DRAWS)).free)
+    columns = run.columns(counts)
+
+    def judge(found: Draws) -> list[Check]:
+        return [noise_check(independent_noise(found.promised(), None, columns), columns, _REMEDY)]
+
+    most = _ROOM / density.target.dim
+    sample, checks = until_passed(
+        lambda n: draws(n) if n > len(first) else first, judge, len(first), most
     )
+    posterior = run.posterior(counts, draws, make_sample=lambda: sample, make_more=draws)
+    return run.finish("forward sampling", posterior, checks)
 
 
 def extend(
@@ -219,10 +233,12 @@ def _require_room(rows: int, size: int) -> None:
         )
 
 
-def _predicted(density: Density, name: str | None) -> Any:
+def _predicted(density: Density, name: str | None, has_new_data: bool) -> Any:
     known = {v.name: v for v in (*density.observed, *density.graphs.deterministics)}
     if name is None and len(density.observed) == 1:
-        return next(iter(density.observed))
+        (only,) = density.observed
+        whole_outcome = known.get(only.name.removesuffix("_observed"), only)
+        return whole_outcome if has_new_data else only
     if not isinstance(name, str) or name not in known:
         raise InputError(
             f"name must be an observed variable or a Deterministic ({', '.join(known)}); got "
@@ -231,16 +247,22 @@ def _predicted(density: Density, name: str | None) -> Any:
     return known[name]
 
 
-def _deterministic(
+def _marginal(
     source: Posterior, variable: Any, new: dict[Any, Array], shape: tuple[int, ...]
-) -> Law:
-    density, size = source.density, int(np.prod(shape, dtype=int))
-    value = Tensor(broadcast(density.lowering(new)(density.graphs.stable[variable]), shape), shape)
-    if source.solution and (law := source.solution.affine_law(value.node, size)):
-        return law
-    sample = source.sample.require_all("Prediction")
-    discrete = not variable.dtype.startswith("float")
-    return Sampled(lambda i: sample.evaluate(value, i), size, len(sample), sample.weights, discrete)
+) -> Marginal:
+    density, law = source.density, None
+    if variable in density.graphs.deterministics:
+        node = broadcast(density.lowering(new)(density.graphs.stable[variable]), shape)
+    else:
+        node, law = (
+            prediction(density, variable, shape, new),
+            _analytic(source, variable, new, shape),
+        )
+    if law is None:
+        draws = source.sample.require_all("Prediction")
+        if is_random(node):
+            _require_room(min(len(draws), DEFAULT_DRAWS), node.size)
+    return source.marginal_of(Quantity(variable.name, Tensor(node, shape), variable.dtype), law)
 
 
 def _analytic(
@@ -261,22 +283,3 @@ def _analytic(
     if law and np.isnan(law.cdf(np.zeros(size), np.arange(size))).any():
         raise ValueError("its parameters are out of range")
     return law
-
-
-def _from_draws(
-    source: Posterior,
-    rv: Any,
-    new: dict[Any, Array],
-    shape: tuple[int, ...],
-    rng: np.random.Generator,
-) -> Law:
-    draws, size = source.draws.require_all("Prediction"), int(np.prod(shape, dtype=int))
-    _require_room(len(draws), size)
-    quick = family_of(whole(rv)) in FAMILIES
-    repeats = max(1, min(_PREDICTIVE_DRAWS, _ROOM // size) // len(draws)) if quick else 1
-    found = simulate(
-        source.density, rv, shape, [np.tile(v, (repeats, 1)) for v in draws.free], rng, new
-    )
-    return Sampled(
-        lambda i: found[:, i], size, len(found), discrete=not rv.dtype.startswith("float")
-    )

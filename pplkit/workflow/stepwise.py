@@ -65,13 +65,14 @@ class Steps:
         elements = [(name, i) for name in names for i in range(last[name].ravel().shape[0])]
         panels = {
             last.naming.label(name, i): {
-                seen: fit[name].ravel()[i] for seen, fit in self.fits.items()
+                seen: fit[name].quick().ravel()[i] for seen, fit in self.fits.items()
             }
             for name, i in elements[: 11 if var_names else 5]
         }
         # One row for all steps: in a regression each row has a predictive of its own.
         found = {
-            seen: predictive(fit, self.observed).ravel()[-1] for seen, fit in self.fits.items()
+            seen: predictive(fit, self.observed).quick().ravel()[-1]
+            for seen, fit in self.fits.items()
         }
         return steps_figure(panels | {f"a new {self.observed}": found})
 

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy import special
 
 from pplkit.graph.evaluators import opcodes
 from pplkit.graph.node import MissingRuleError, Node, Op, Shares
+from pplkit.graph.ops import elementwise as fn
 from pplkit.graph.ops import moves
+from pplkit.graph.rewrite import rebuilt
 from pplkit.numerics.arrays import TINY, Array
 
 if TYPE_CHECKING:
@@ -24,6 +28,10 @@ class Random(Op):
 
     @abstractmethod
     def draw(self, shape: tuple[int, int], rng: Any, *args: Array) -> Array: ...
+
+    def inverse(self, z: Node, *args: Node) -> Node | None:
+        """The draw as a rising function of a standard normal one, if it can be so written."""
+        return None
 
     def __call__(self, size: int, *args: Node) -> Node:
         return Node(self, args, size, finite=True, is_source=True)
@@ -48,6 +56,21 @@ class _Normal(Random):
     def draw(self, shape: tuple[int, int], rng: Any, *args: Array) -> Array:
         return rng.standard_normal(shape)
 
+    def inverse(self, z: Node, *args: Node) -> Node:
+        return z
+
+
+def _log_gamma_quantile(a: Array, z: Array) -> Array:
+    """Where the quantile underflows, the cdf is x**a / Γ(a + 1)."""
+    a, z = np.broadcast_arrays(a, z)
+    x, upper, tail = np.empty(z.shape), z > 0, special.ndtr(-np.abs(z))
+    x[upper] = special.gammainccinv(a[upper], tail[upper])
+    x[~upper] = special.gammaincinv(a[~upper], tail[~upper])
+    return np.where(x > TINY, np.log(x), (special.log_ndtr(z) + special.gammaln(a + 1)) / a)
+
+
+_LOG_GAMMA = fn.Function("log gamma quantile", _log_gamma_quantile, code=fn.in_python)
+
 
 class _Gamma(Random):
     """By shape, with rate 1."""
@@ -56,6 +79,9 @@ class _Gamma(Random):
 
     def draw(self, shape: tuple[int, int], rng: Any, *args: Array) -> Array:
         return np.maximum(rng.standard_gamma(args[0], shape), TINY)
+
+    def inverse(self, z: Node, *args: Node) -> Node:
+        return fn.exp(_LOG_GAMMA(args[0], z))
 
 
 class _Category(Random):
@@ -79,4 +105,48 @@ class _Category(Random):
         return assembler.apply(self.opcode, node.size, logits, logits.size // node.size)
 
 
+class FromScipy(Random):
+    """Of a SciPy distribution, with an argument for each of `names`. It has no kernel code."""
+
+    def __init__(self, distribution: Any, names: Sequence[str]) -> None:
+        self.name, self.distribution, self.names = distribution.name, distribution, names
+        self.mean, self.variance = (
+            fn.Function(self.name, partial(self._call, "stats", moments=which), code=fn.in_python)
+            for which in "mv"
+        )
+
+    def _call(self, method: str, *args: Array, **options: Any) -> Array:
+        arguments = dict(zip(self.names, args, strict=True))
+        return np.asarray(getattr(self.distribution, method)(**arguments, **options), float)
+
+    def draw(self, shape: tuple[int, int], rng: Any, *args: Array) -> Array:
+        counts = self.name in ("binom", "betabinom")  # NumPy wants their trials as integers
+        given = (x.astype(int) if counts and i == 0 else x for i, x in enumerate(args))
+        return self._call("rvs", *given, size=shape, random_state=rng)
+
+    def _quantile(self, z: Array, *args: Array) -> Array:
+        z, *given = np.broadcast_arrays(z, *args)
+        x = np.empty(z.shape)
+        for method, rows in (("isf", z > 0), ("ppf", z <= 0)):
+            tail = special.ndtr(-np.abs(z[rows]))
+            x[rows] = self._call(method, *(arg[rows] for arg in given), q=tail)
+        return x
+
+    def inverse(self, z: Node, *args: Node) -> Node:
+        return fn.Function(self.name, self._quantile, code=fn.in_python)(z, *args)
+
+
 standard_normal, standard_gamma, category = _Normal(), _Gamma(), _Category()
+
+
+def is_random(node: Node) -> bool:
+    return any(isinstance(x.op, Random) for x in node.sources)
+
+
+def inverted(outputs: Sequence[Node], noise: Callable[[int], Node] = standard_normal) -> list[Node]:
+    """`outputs` with each draw that can be so written a function of `noise(size)`."""
+
+    def rule(node: Node, args: Sequence[Node]) -> Node | None:
+        return node.op.inverse(noise(node.size), *args) if isinstance(node.op, Random) else None
+
+    return rebuilt(outputs, rule)

@@ -1,0 +1,50 @@
+"""The places where an expression switches, and a smooth stand-in that sees them coming."""
+
+from collections.abc import Callable, Sequence
+
+from pplkit.graph.node import Node, ancestry
+from pplkit.graph.ops import elementwise as fn
+from pplkit.graph.rewrite import rebuilt
+
+_STEPS = (fn.floor, fn.trunc)
+
+
+def _margin(node: Node, args: Sequence[Node]) -> Node | None:
+    if node.op in (*fn.COMPARISONS, fn.maximum, fn.minimum):
+        return args[1] - args[0] if all(arg.finite or not arg.constant for arg in args) else None
+    return args[0] if node.op is fn.sign else None
+
+
+def margins(output: Node) -> list[Node]:
+    """What changes sign where a comparison, a maximum or the like changes its mind."""
+    found = (_margin(node, node.args) for node in ancestry([output]))
+    return [margin for margin in found if margin and not margin.constant]
+
+
+def has_steps(output: Node) -> bool:
+    """Whether it may jump or bend sharply."""
+    return bool(margins(output)) or any(node.op in _STEPS for node in ancestry([output]))
+
+
+def softened(output: Node, spread: Callable[[Node], Node]) -> Node:
+    """With each threshold spread over a width that `spread` gives for its margin.
+
+    The steps are algebraic, so that they still slope far from the threshold.
+    """
+
+    def rule(node: Node, args: Sequence[Node]) -> Node | None:
+        if node.op in _STEPS:
+            return args[0]
+        if node.op is fn.switch and not (args[1].reaches_infinity or args[2].reaches_infinity):
+            return args[0] * args[1] + (1.0 - args[0]) * args[2]
+        if (margin := _margin(node, args)) is None:
+            return None
+        width = spread(margin)
+        length = (margin**2.0 + width**2.0) ** 0.5
+        if node.op in (fn.maximum, fn.minimum):
+            return 0.5 * (args[0] + args[1] + (length if node.op is fn.maximum else -length))
+        if node.op is fn.eq:
+            return width / length
+        return margin / length if node.op is fn.sign else 0.5 + 0.5 * margin / length
+
+    return rebuilt([output], rule)[0]
