@@ -234,14 +234,20 @@ def by_ranks(values: Array, columns: Columns, weights: Array | None = None) -> A
     return values
 
 
-def noise_of(found: Moments, columns: Columns) -> Array:
-    """Each column's worst Monte Carlo error, in the units of `Errors`.
+def end_noise(noise: Array, count: int) -> Array:
+    """The error of a quantile, as it counts against `noise_limit(count)`.
 
-    A quantile beside a gap has an error that falls abruptly, so it asks for few draws at a time.
+    Its estimate is itself so noisy that the worst of many already allows for their number. Beside
+    a gap it falls abruptly, so it asks for only a few times more draws at once.
     """
+    return noise_limit(count) * np.fmin(noise / noise_limit(1), 2)
+
+
+def noise_of(found: Moments, columns: Columns) -> Array:
+    """Each column's worst Monte Carlo error, in the units of `Errors`."""
     with np.errstate(all="ignore"):
         noise = found.noise / found.scale(columns.floor) / _UNITS
-    noise[2:] = np.fmin(noise[2:], 2 * noise_limit(found.mean.size)) * ~columns.discrete
+    noise[2:] = end_noise(noise[2:], found.mean.size) * ~columns.discrete
     return columns.counted(noise.max(axis=0))
 
 

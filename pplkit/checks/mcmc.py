@@ -9,7 +9,7 @@ localization: an improved R-hat for assessing convergence of MCMC.
 import numpy as np
 from arviz_stats.base import array_stats
 
-from pplkit.checks.accuracy import MIN_ESS, Columns, by_ranks, noise_check, noise_limit
+from pplkit.checks.accuracy import MIN_ESS, Columns, by_ranks, end_noise, noise_check
 from pplkit.checks.verdict import ENDS, ENDS_SLACK, Check
 from pplkit.numerics.arrays import TINY, Array, blocks
 
@@ -52,7 +52,7 @@ def mcmc_checks(values: Array, columns: Columns, remedy: str) -> list[Check]:
             if not columns.discrete[i]:
                 ess[i] = min(ess[i], array_stats.ess(x, method="tail", prob=ENDS))
                 ends = max(array_stats.mcse(x, method="quantile", prob=p) for p in ENDS)
-                errors.append(min(ends / ENDS_SLACK, 2 * noise_limit(noise.size) * scale[i]))
+                errors.append(scale[i] * end_noise(ends / ENDS_SLACK / scale[i], noise.size))
         noise[i] = np.nanmax(errors) / scale[i]
     if chains == 1:  # ArviZ wants two chains, so compare the halves of this one
         halves = values[0, : draws // 2 * 2].reshape(2, draws // 2, -1)
@@ -100,7 +100,7 @@ def _screen(values: Array, columns: Columns) -> tuple[Array, Array, Array, Array
             scale = np.maximum(sd, columns.floor[part])
             both = np.array([means, squares / (2 * sd[:, None, None])]) / scale[:, None, None]
             noise = both.std(axis=(2, 3)).max(axis=0) / np.sqrt(chains * _BATCHES)
-            ends = _end_noise(x) / (ENDS_SLACK * scale)
+            ends = end_noise(_end_errors(x) / (ENDS_SLACK * scale), size)
             noise = np.where(columns.discrete[part], noise, np.fmax(noise, ends))
             spread = (
                 both.reshape(2, -1, 2 * chains, _BATCHES // 2).mean(axis=3).std(axis=2).max(axis=0)
@@ -115,7 +115,7 @@ def _screen(values: Array, columns: Columns) -> tuple[Array, Array, Array, Array
     return out[0], out[1], out[2], out[3] > 0
 
 
-def _end_noise(x: Array) -> Array:
+def _end_errors(x: Array) -> Array:
     """Of the worse of `ENDS`, from draws of shape (columns, chains, batches, length)."""
     ordered = np.sort(x.reshape(len(x), -1))
     errors = []

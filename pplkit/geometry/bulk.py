@@ -2,12 +2,15 @@
 
 import numpy as np
 
+from pplkit.cache import cached
 from pplkit.density.coordinates import Holding
 from pplkit.density.interface import Target
 from pplkit.density.model import Density
+from pplkit.density.variable import Variable
 from pplkit.geometry.modes import Modes, modes_of
 from pplkit.geometry.peak import MAX_NEWTON, Peak, find_peak, typical
 from pplkit.geometry.starts import reined_in
+from pplkit.graph.thresholds import margins
 from pplkit.numerics.arrays import Array
 from pplkit.numerics.normal import Normal
 from pplkit.structure.recentre import Recentred
@@ -32,6 +35,21 @@ def _peaks(density: Density, least: float) -> list[Peak]:
 def main_peak(density: Density) -> Peak:
     """Of the reduced density."""
     return _peaks(density, 0)[0]
+
+
+@cached
+def jumping(density: Density) -> list[Variable]:
+    """Continuous variables, such as changepoints, in which the density is a staircase.
+
+    Each tread is a peak of its own, so no search by gradients describes it.
+    """
+    read = {x for edge in margins(density.logp) for x in edge.sources}
+    suspects = [v for v in density.variables if v.node in read and not v.discrete]
+    if not suspects or density.discrete:
+        return []
+    modes = modes_of(reduced_of(density).target, density)
+    treads = sum(peak.ending in ("kink", "singular") for peak in modes.peaks)
+    return suspects if treads > max(1, len(modes.peaks) / 2) else []
 
 
 def has_wall(density: Density) -> bool:

@@ -8,6 +8,8 @@ import numpy as np
 from pplkit.cache import cached
 from pplkit.clock import check_time
 from pplkit.density.model import Density
+from pplkit.density.prior import prior_points
+from pplkit.geometry.bulk import jumping
 from pplkit.graph.evaluators import opcodes as op
 from pplkit.graph.evaluators.assembler import Assembler
 from pplkit.graph.evaluators.machine import Worker, compiled_module
@@ -23,6 +25,8 @@ _SPELL, _PARALLEL_WORK = 1e8, 2e7
 _EVALUATIONS = 6
 # The work in moving one element's slice step on, and in a call back to Python.
 _STEP_WORK, _CALLBACK_WORK = 10, 3e4
+# The draws from a prior, and the quantiles of them, that give its width.
+_PRIOR_DRAWS, _SPAN = 256, (0.02, 0.98)
 
 
 class Sweep:
@@ -66,6 +70,10 @@ class Sweep:
         assembler.work += _EVALUATIONS * (count * (assembler.work - before) + _STEP_WORK * x.size)
         fields = np.zeros(op.SLICE_FIELDS * x.size + 1)
         fields[: x.size] = 1  # the first widths
+        if step.variable in jumping(self.density):  # so that a step can reach any tread
+            prior = prior_points(self.density, _PRIOR_DRAWS, np.random.default_rng(0))
+            ends = np.quantile(prior[:, self.density.target.slices[step.variable]], _SPAN, axis=0)
+            fields[op.LEAST_WIDTH * x.size :][: x.size] = ends[1] - ends[0]
         ends = np.cumsum([0] + [colour.size for colour in step.colours])
         colours = assembler.integers(np.concatenate([[count], ends, *step.colours]))
         state = assembler.constant(fields)

@@ -10,7 +10,7 @@ from pplkit.checks.modes import chain_modes_check, movement_checks, pilot_check
 from pplkit.checks.verdict import Check
 from pplkit.density.model import Density
 from pplkit.errors import NotApplicableError, TooLargeError
-from pplkit.geometry.bulk import dispersed_starts
+from pplkit.geometry.bulk import dispersed_starts, jumping
 from pplkit.geometry.poles import without_poles
 from pplkit.geometry.tails import count_moments
 from pplkit.methods.chains import Chain, advance, by_variable, sweep_of
@@ -102,7 +102,8 @@ def run_gibbs(run: Run, tune: int = 500, chains: int = 4) -> Fit:
     require_room(chains * draws, {name: run.naming.size(name) for name in run.var_names})
     run.clock.lap("compile")
     counts = count_moments(density)
-    starts = None if density.discrete else dispersed_starts(density, chains, run.rng)
+    has_steps = density.discrete or jumping(density)
+    starts = None if has_steps else dispersed_starts(density, chains, run.rng)
     run.clock.lap("check")
     names = run.var_names if run.chosen else tuple(v.name for v in density.variables)
     sweep = sweep_of(density, names)
@@ -149,7 +150,8 @@ def run_gibbs(run: Run, tune: int = 500, chains: int = 4) -> Fit:
     room, time = MAX_STORED / (_COPIES * chains * sweep.width), _EXTRA_WORK / (chains * sweep.work)
     found, checks = until_passed(draw, judge, draws, run.draws or min(_MOST_DRAWS, room, time))
     values = all_values(found)
-    modes = [chain_modes_check(density, values, chains)] if reduced_of(density).is_marginal else []
+    is_smooth = reduced_of(density).is_marginal and not jumping(density)
+    modes = [chain_modes_check(density, values, chains)] if is_smooth else []
     if starts is None and all(check.passed for check in modes):
         main = density.free([evenly(x, _SEEN) for x in values])
         modes = [pilot_check(density, visited, main), *movement_checks(density, values)]

@@ -1,4 +1,4 @@
-"""With discrete variables there is no gradient to climb, so short chains look for the modes."""
+"""Where the density has steps there is no gradient to climb, so short chains look for the modes."""
 
 import numpy as np
 

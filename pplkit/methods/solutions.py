@@ -275,8 +275,9 @@ class Quadrature(Solution):
     def _own_law(self, quantity: Quantity, sample: Callable[[], Draws]) -> Law | None:
         on_grid, value = self._grid.law(quantity), quantity.value
         if all(self.density.by_node[x].discrete for x in value.node.sources):
-            on_grid.family = "summation"
-            return on_grid
+            summed = self._grid.law(quantity, on_grid.moments)
+            summed.family = "summation"
+            return summed
         variable = self.density.by_node.get(value.node)
         if quantity.discrete or has_steps(value.node) or value.size > _MAX_ANALYTIC:
             return None  # the rule converges slowly on a step

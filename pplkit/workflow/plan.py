@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pplkit.density.model import Density
-from pplkit.geometry.bulk import has_wall
+from pplkit.geometry.bulk import has_wall, jumping
 from pplkit.methods.nuts import run_nuts
 from pplkit.methods.registry import METHODS, Method
 from pplkit.methods.split import MAX_SCALES
@@ -45,6 +45,8 @@ def later_routes(density: Density) -> list[Route]:
     """For a model that `exact` has no answer for."""
     reduced = reduced_of(density)
     first = [_named("importance")] * reduced.suits_weights
+    if jumping(density):
+        return [_named("gibbs")]
     if density.discrete:
         return [*first, _named("gibbs")]
     if reduced.is_hierarchy:

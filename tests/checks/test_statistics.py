@@ -16,8 +16,8 @@ def test_pareto_k_on_a_known_tail(k):
     assert pareto_k(np.log(ratios)) == pytest.approx(k, abs=0.03)
 
 
-def test_constant_weights_have_no_tail():
-    assert pareto_k(np.zeros(1000)) < 0
+def test_ratios_that_have_lost_their_digits_have_no_pareto_k():
+    assert pareto_k(np.random.default_rng(0).normal(size=1000) - 1e18) == np.inf
 
 
 def test_importance_errors_are_the_spread_over_repeats():
@@ -34,8 +34,8 @@ def test_importance_errors_are_the_spread_over_repeats():
             [
                 moments.mean[0],
                 moments.sd[0],
-                moments.mean_error[0],
-                moments.sd_error[0],
+                moments.noise[0, 0],
+                moments.noise[1, 0],
                 weights.mean(),
             ]
         )

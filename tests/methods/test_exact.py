@@ -149,7 +149,7 @@ def test_limits(declare, cause):
         pk.exact(built(declare)[0])
 
 
-def test_a_long_tailed_deterministic_is_analytic_or_not_trusted():
+def test_a_long_tailed_deterministic_is_analytic_or_refined():
     with pm.Model() as model:
         x = pm.Normal("x", 0, 2.5, shape=2)
         pm.Deterministic("odds", pt.exp(x))
@@ -158,9 +158,20 @@ def test_a_long_tailed_deterministic_is_analytic_or_not_trusted():
         assert fit.trusted
         assert_matches(fit, stats.lognorm(2.5), "odds")
         pm.Deterministic("total", pt.exp(x).sum())
-        assert "Monte Carlo error in total" in pk.exact(model, **QUIET).verdict
-        assert pk.fit(model, var_names=["x", "odds"], **QUIET).trusted
+        sd = pk.exact(model, **QUIET)["total"].std()
+        assert sd == pytest.approx(2**0.5 * stats.lognorm(2.5).std(), rel=0.1)
 
 
 def test_a_variance_that_converges_too_slowly_for_floats_is_not_trusted():
     assert not pk.exact(built(lambda: pm.Pareto("x", 2.005, 1))[0], **QUIET).trusted
+
+
+@pytest.mark.parametrize("unknown_scale", [False, True])
+def test_distant_modes_of_a_whole_number_are_all_summed(unknown_scale):
+    y = np.array([2_000_100.0, 500_000_000, 800_000_000])
+    with pm.Model():
+        n = pm.DiscreteUniform("n", 0, 10**9)
+        sd = pm.LogNormal("sd", 2, 0.1) if unknown_scale else 20
+        pm.Potential("near", pm.logp(pm.NormalMixture.dist([0.2, 0.3, 0.5], y, sd), n))
+        found = pk.exact(**QUIET)["n"]
+    np.testing.assert_allclose(found.cdf(y + 1000), [0.2, 0.5, 1], atol=1e-6)

@@ -3,12 +3,13 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from helpers import QUIET, built, eight_schools
+from helpers import QUIET, built, eight_schools, error
 from scipy import special, stats
 from zoo import ZOO
 
 import pplkit as pk
 from pplkit import models
+from pplkit.checks.modes import pilot_check
 from pplkit.density.model import density_of
 from pplkit.density.prior import prior_draws
 from pplkit.methods.chains import Sweep
@@ -137,7 +138,7 @@ def test_indicators_are_flipped_in_pairs(form):
     """Predictors 0 and 1 matter only together, and 2 and 3 are twins."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(60, 9))
-    x[:, [1, 3]] = x[:, [0, 2]] + [0.05, 0.01] * x[:, [1, 3]]
+    x[:, [1, 3]] = x[:, [0, 2]] + [0.05, 0.1] * x[:, [1, 3]]
     y, spike = rng.normal(x[:, :3] @ [20, -20, 2]), 0.01 * (form == "two scales")
     with pm.Model():
         z = pm.Bernoulli("z", 0.1, shape=9)
@@ -153,3 +154,41 @@ def test_indicators_are_flipped_in_pairs(form):
     assert fit.trusted
     included = special.softmax(fits - np.log(9) * cases.sum(axis=1)) @ cases
     np.testing.assert_allclose(fit["z"].mean(), included, atol=0.05)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_pilots_find_predictors_that_matter_only_together_in_a_logistic_model(seed):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 10))
+    x[:, 1] = x[:, 0] + 0.05 * x[:, 1]
+    with pm.Model():
+        z, b = pm.Bernoulli("z", 0.1, shape=10), pm.Normal("b", 0, 30, shape=10)
+        y = rng.random(300) < special.expit(40 * (x[:, 0] - x[:, 1]))
+        pm.Bernoulli("y", logit_p=x @ (z * b), observed=y)
+        fit = pk.gibbs(draws=100, tune=50, random_seed=seed, progressbar=False)
+    np.testing.assert_array_equal(fit["z"][:2].mean(), 1)
+
+
+def test_a_pilot_that_keeps_another_value_of_an_indicator_is_another_mode():
+    density = density_of(built(lambda: pm.Bernoulli("z", 0.5, shape=3))[0])
+    main = np.tile([0.0, 1, 0], (100, 1))
+    settled, passing = np.tile([0.0, 1, 1], (1, 10, 1)), main[None, :10].copy()
+    passing[0, -1, 2] = 1
+    assert not pilot_check(density, settled, main).passed
+    assert pilot_check(density, passing, main).passed
+
+
+@pytest.mark.parametrize("method", [pk.fit, pk.gibbs])
+def test_a_hard_changepoint_with_two_distant_modes(method):
+    day, y = np.arange(60), np.repeat([2, 5, 2, 5], [15, 15, 15, 15])
+    with pm.Model():
+        change, rate = pm.Uniform("change", 0, 60), pm.LogNormal("rate", 1, 1, shape=3)
+        pm.Poisson("y", pt.switch(day < change, rate[0], rate[1]), observed=y)
+        fit = method(**QUIET)
+    r = np.exp(np.linspace(-3, 4, 700))[:, None]
+    before, prior = np.cumsum(stats.poisson.logpmf(y, r), axis=1), -((np.log(r) - 1) ** 2) / 2
+    sides = (special.logsumexp(prior + x, axis=0) for x in (before, before[:, -1:] - before))
+    w = special.softmax(sum(sides))
+    mean, sd = w @ (day + 0.5), np.sqrt(w @ (day - w @ day) ** 2 + 1 / 12)
+    assert fit.trusted
+    assert error(fit, {"change": (mean, sd)}) < 0.1

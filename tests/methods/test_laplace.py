@@ -125,3 +125,13 @@ def test_a_funnel_has_no_mode():
 def test_size_limit_names_methods_that_scale():
     with pytest.raises(pk.TooLargeError, match=r"pk\.advi"):
         pk.laplace(built(lambda: pm.Normal("x", shape=5001))[0])
+
+
+@pytest.mark.parametrize("power", [1, 0.5])
+def test_a_cusp_at_the_start_does_not_end_the_search(power):
+    with pm.Model():
+        x = pm.Normal("x", 0, 10)
+        pm.Potential("cusp", -3 * abs(x) ** power)
+        pm.Normal("y", x, 1, observed=6.0)
+        found = pk.find_map(**QUIET)["x"]
+    assert 6 - 1.01 * found - 3 * power * found ** (power - 1) == pytest.approx(0, abs=1e-6)

@@ -119,3 +119,22 @@ def test_elicited_priors_meet_both_conditions(family, kind, tail, probability, p
 def test_impossible_beliefs_are_refused(family, beliefs, cause):
     with pytest.raises(pk.InputError, match=cause):
         pk.elicit(family, **beliefs)
+
+
+@pytest.mark.parametrize(
+    "unused",
+    [
+        lambda: pm.CAR("w", np.zeros(3), np.eye(3, k=1) + np.eye(3, k=-1), alpha=0.5, tau=2.0),
+        lambda: pm.CustomDist("w", logp=lambda x: -(x**4)),
+        lambda: pm.LKJCholeskyCov("w", 2, 2, pm.Gamma.dist(9, 3), compute_corr=False),
+    ],
+)
+def test_a_priors_missing_constant_is_supplied(unused):
+    def fit(extra):
+        with pm.Model():
+            extra()
+            pm.Normal("y", pm.Normal("m"), 1, observed=[1.0, 2])
+            return pk.fit(**QUIET)
+
+    found = pk.bayes_factor(fit(unused), fit(lambda: None))
+    assert abs(found.log_value) < 1e-6 + 4 * found.error < 0.1

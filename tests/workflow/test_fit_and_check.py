@@ -7,6 +7,7 @@ import arviz as az
 import numpy as np
 import pymc as pm
 import pytest
+import xarray as xr
 from helpers import QUIET, built, correlated, eight_schools, logistic
 
 import pplkit as pk
@@ -141,3 +142,13 @@ def test_few_draws_thin_a_sampler_and_do_not_cost_the_verdict():
     assert fit.method == "gibbs"
     assert fit.idata["posterior"]["z"].shape == (4, 20, 30)
     assert np.abs(fit["z"].mean() - 0.5).max() < 0.05
+
+
+@pytest.mark.parametrize(("factor", "trusted"), [(2, True), (50, False), (-2, False)])
+def test_check_reads_the_deterministics_that_it_is_given(factor, trusted):
+    with pm.Model() as model:
+        pm.Deterministic("d", 2 * pm.Normal("b"))
+    b, dims = np.random.default_rng(0).normal(size=(1, 4000)), ("chain", "draw")
+    fit = pk.check(model, xr.Dataset({"b": (dims, b), "d": (dims, factor * b)}), **QUIET)
+    assert fit.trusted == trusted
+    assert fit["d"].std() == pytest.approx(abs(factor) * b.std())

@@ -1,3 +1,5 @@
+from functools import partial
+
 import arviz as az
 import numpy as np
 import pandas as pd
@@ -8,6 +10,8 @@ from scipy import special, stats
 
 import pplkit as pk
 from pplkit import models
+from pplkit.density.model import density_of
+from pplkit.density.predictions import prediction
 
 X, Y = np.array([0.0, 1, 2, 4]), np.array([0.2, 1.5, 1.9, 4.4])
 
@@ -243,3 +247,95 @@ def test_a_deterministic_on_new_rows_with_labelled_columns():
 def test_impossible_new_rows_are_refused(change, cause):
     with pytest.raises(pk.DataError, match=cause):
         pk.predictive(shop(), "y", {"x": [[1.0, 2.0]], "group": [0], "n": [5]} | change)
+
+
+def regression(y=(1.0, 2, 3, 4), likelihood=pm.Normal):
+    with pm.Model() as model:
+        mean = pm.Normal("b", 0, 30) * pm.Data("x", np.arange(1.0, 5))
+        likelihood("y", mu=mean, sigma=1, observed=np.array(y))
+    return model
+
+
+@pytest.mark.parametrize("likelihood", [pm.Normal, partial(pm.TruncatedNormal, lower=-99)])
+def test_an_outcome_with_missing_values_is_predicted_at_new_data(likelihood):
+    fit = pk.fit(regression([1, np.nan, 3, 4], likelihood), **QUIET)
+    x = np.array([10.0, 20, 30, 40])
+    for name in ("y", None):
+        found = pk.predictive(fit, name, {"x": x})
+        sd = np.sqrt(1 + x**2 / 26)
+        assert (np.abs(found.mean() - x) < 0.1 * sd).all()
+        np.testing.assert_allclose(found.std(), sd, rtol=0.1)
+
+
+def test_masked_rows_and_a_restarted_series_are_refused():
+    with pytest.raises(pk.DataError, match="masked"):
+        pk.predictive(pk.fit(regression(), **QUIET), "y", {"x": np.ma.array([1, 9], mask=[0, 1])})
+    with pm.Model():
+        sd, start = pm.Data("sd", 1.0), pm.Normal.dist()
+        pm.AR("y", pm.Normal("rho", shape=1), sd, init_dist=start, observed=[0.3, 1, 2])
+        fit = pk.fit(**QUIET)
+    with pytest.raises(pk.InputError, match="series"):
+        pk.predictive(fit, "y", {"sd": 2.0})
+
+
+def test_a_prediction_is_as_precise_however_few_draws_were_asked_for():
+    with pm.Model():
+        pm.Laplace("y", pm.Normal("m"), 1, observed=[0.0])
+        found = pk.predictive(pk.fit(draws=5, **QUIET))[0]
+    m = np.linspace(-8, 8, 4001)
+    w = stats.norm.pdf(m) * stats.laplace.pdf(m)
+    w /= w.sum()
+    assert found.std() == pytest.approx(np.sqrt(2 + w @ m**2), rel=0.01)
+    assert found.sf(12) == pytest.approx(w @ stats.laplace.sf(12 - m), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("declare", "moments"),
+    [
+        (lambda: pm.Cauchy("y", pm.Normal("m"), 1, observed=0.0), 0),
+        (lambda: pm.StudentT("y", 1.5, mu=pm.Normal("m"), observed=0.0), 1),
+        (lambda: pm.StudentT("y", 3, mu=pm.Normal("m"), observed=0.0), 2),
+        (lambda: pm.Laplace("y", 0, pm.HalfCauchy("s", 1), observed=1.0), 1),
+        (lambda: pm.LogNormal("y", 0, pm.HalfCauchy("s", 1), observed=[1.0, 2, 3]), 0),
+    ],
+)
+def test_a_prediction_has_only_the_moments_that_exist(declare, moments):
+    found = pk.predictive(pk.fit(built(declare)[0], **QUIET)).ravel()[0]
+    assert np.isfinite([found.mean(), found.std()]).sum() == moments
+    assert np.isfinite(found.interval()).all()
+
+
+@pytest.mark.parametrize(
+    ("family", "parameters"),
+    {
+        **dict.fromkeys(["Normal", "LogNormal", "Cauchy", "Laplace", "Logistic", "Gumbel"], (1, 2)),
+        **dict.fromkeys(["Gamma", "InverseGamma", "Weibull", "Pareto", "Beta"], (3, 2)),
+        **dict.fromkeys(["HalfNormal", "HalfCauchy", "Exponential", "Poisson", "StudentT"], (3,)),
+        **dict.fromkeys(["Bernoulli", "Geometric"], (0.3,)),
+        **{"Uniform": (1, 3), "Binomial": (7, 0.3), "NegativeBinomial": (3, 2)},
+        "BetaBinomial": (3, 2, 7),
+    }.items(),
+)
+def test_predictions_are_drawn_from_pymcs_own_distribution(family, parameters):
+    law = getattr(pm, family).dist(*parameters)
+    seen = pm.draw(law, 3, random_seed=0, mode="FAST_COMPILE")
+    with pm.Model() as model:
+        pm.Normal("unused")
+        rv = getattr(pm, family)("y", *parameters, observed=seen)
+    node = prediction(density_of(model), rv, (3,), {})
+    ours = node.op.distribution(
+        **{k: x.data for k, x in zip(node.op.names, node.args, strict=True)}
+    )
+    theirs = pm.logp(law, seen).eval(mode="FAST_COMPILE")
+    found = ours.logpmf(seen) if "int" in law.dtype else ours.logpdf(seen)
+    np.testing.assert_allclose(found, theirs, atol=1e-5)
+
+
+def test_editing_idata_leaves_the_model_and_the_fit():
+    model = regression()
+    fit = pk.fit(model, **QUIET)
+    for group, name in (("observed_data", "y"), ("constant_data", "x")):
+        fit.idata[group][name].values[:] *= 100
+    np.testing.assert_allclose(pk.predictive(fit).mean(), [1, 2, 3, 4], atol=0.01)
+    pm.set_data({"x": [1.0, 2, 3, 4.0001]}, model=model)
+    assert pk.fit(model, **QUIET)["b"].mean() == pytest.approx(1, abs=0.01)

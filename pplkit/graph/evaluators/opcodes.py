@@ -26,5 +26,5 @@ CODE, INTEGERS, MEMORY, COMPUTE, CALLBACK, RESULTS, HALTED = range(7)
 HEADER_FIELDS = 7
 
 # What a slice step keeps for each element, as consecutive arrays; the colour in hand comes last.
-WIDTH, ORIGIN, LEVEL, LEFT, RIGHT, LEFT_STEPS, RIGHT_STEPS, PHASE = range(8)
-SLICE_FIELDS = 8
+WIDTH, ORIGIN, LEVEL, LEFT, RIGHT, LEFT_STEPS, RIGHT_STEPS, PHASE, LEAST_WIDTH = range(9)
+SLICE_FIELDS = 9

@@ -63,7 +63,8 @@ def _advance(m: Array, s: int, n: int, x: int, logp: float, uniform: float, adap
         m[phase] = _SHRINKING
     elif inside or m[phase] == _GIVING_UP:
         if adapt:
-            m[s] = _KEPT * width + (1 - _KEPT) * _JUMPS * abs(m[x] - origin)
+            width = _KEPT * width + (1 - _KEPT) * _JUMPS * abs(m[x] - origin)
+            m[s] = max(width, m[s + op.LEAST_WIDTH * n])
         m[phase] = _DONE
         return True
     else:
