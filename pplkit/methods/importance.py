@@ -22,6 +22,8 @@ from pplkit.structure.reduced import reduced_of
 # The ESS aimed at is this much more than a normal posterior would need, and this many times that
 # where draws are cheap.
 _SPARE, _IF_CHEAP = 1.1, 3
+# So many draws cost less than chains would.
+_CHEAPER_THAN_CHAINS = 2**15
 # The most work for more draws, past which sampling towards a tail is the cheaper.
 _MORE_WORK = 2e10
 _REMEDY = "use pk.gibbs or pk.nuts"
@@ -65,7 +67,9 @@ def run_importance(run: Run) -> Fit:
     ess = _SPARE * (run.precision / noise_limit(counts.size)) ** 2
     ess *= _IF_CHEAP if draws_are_cheap(target, counts.size) else 1
     start = Proposal(*laplace_mixture(target, modes))
-    sample, checks = importance_sample(target, start, run.rng, judge, ess, columns=counts.size)
+    sample, checks = importance_sample(
+        target, start, run.rng, judge, ess, columns=counts.size, allowed=_CHEAPER_THAN_CHAINS
+    )
     run.clock.lap("run")
     seed = run.seed()
 

@@ -25,6 +25,9 @@ from pplkit.numerics.bijection import Bijection
 from pplkit.numerics.curves import EVEN, Curve, stretched
 
 MAX_DIM = 3
+# The most error at which quadrature is trusted: a tenth of the promise. To get there, a grid may
+# take this many times the usual work.
+MAX_ERROR, _IF_UNTRUSTED = 0.01, 5
 # By dimension: the error aimed at, the mass allowed at an edge, and the most points.
 _TOLERANCE = {0: 0.0, 1: 1e-10, 2: 1e-9, 3: 2e-3}
 _EDGE = {0: 0.0, 1: 1e-14, 2: 1e-12, 3: 1e-7}
@@ -252,16 +255,18 @@ class Lattice:
         return float(slab[faint].sum())
 
     def _affordable(self, low: Array, high: Array, step: Array) -> bool:
-        return bool(len(self.centres) * np.prod((high - low) / step + 1) <= self.most)
+        more = _IF_UNTRUSTED if self.error > MAX_ERROR else 1
+        most = min(more * self.most, _MAX_POINTS[self.dim])
+        return bool(len(self.centres) * np.prod((high - low) / step + 1) <= most)
 
     def _refine(self) -> None:
         """Widen the grid until its edges hold nothing, and halve its steps while that matters."""
         d, coarse = self.dim, self.dim == MAX_DIM or len(self.centres) > _MANY_PATCHES
         low, high = np.full(d, -_FIRST_REACH), np.full(d, _FIRST_REACH)
         step, before = _STEPS[:d] / (1 if coarse else 2), np.full(d, np.inf)
+        self.error = self.patches.missed
         if not self._affordable(low, high, step):
             raise _too_dear(self.target.variables, self.most)
-        self.error = self.patches.missed
         for _ in range(_ROUNDS):
             self._evaluate(low, high, step)
             if not d:

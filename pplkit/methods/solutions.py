@@ -19,7 +19,7 @@ from pplkit.graph.node import Node, const
 from pplkit.graph.ops import elementwise as fn
 from pplkit.graph.ops.draws import is_random
 from pplkit.graph.thresholds import has_steps
-from pplkit.methods.lattice import MAX_DIM, Lattice
+from pplkit.methods.lattice import MAX_DIM, MAX_ERROR, Lattice
 from pplkit.numerics.arrays import TINY, Array, blocks, weighted_moments
 from pplkit.numerics.bijection import Bijection
 from pplkit.numerics.curves import Integrated
@@ -33,8 +33,6 @@ from pplkit.structure.collapse import Collapsed
 from pplkit.structure.conditionals import Conjugate
 from pplkit.structure.families import Wishart, WithMarginals
 
-# The most error at which quadrature is trusted: a tenth of the promise.
-MAX_ERROR = 0.01
 # The most numbers in the parameters of one mixture marginal.
 _MAX_MIXTURE = 40_000_000
 # Longer Deterministics are summarised from draws.

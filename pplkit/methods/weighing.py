@@ -47,17 +47,19 @@ def importance_sample(
     ess: float = 0,
     least: int = 0,
     columns: int = 1,
+    allowed: int = _MOST_DRAWS[0],
 ) -> tuple[Weighted, list[Check]]:
     """Weighted draws and the checks that `judge` last made of them.
 
     It aims first at that `ess` and at `least` draws, within the time and the room for `columns`.
+    However dear they are, so many are `allowed`.
     """
     each = _COORDINATE_WORK + target.dim / 4
     cost = _COORDINATE_WORK + target.work + len(start.normals) * target.dim * each
     plenty = max(_PLENTY, _FOR_COORDINATE * target.dim, _FOR_COMPONENT * len(start.normals))
     count = 2 ** int(np.log2(affordable(_BUDGET * _ROUND_SHARE, cost, _BATCH, plenty)))
     sample = _adapted(target, start, count, rng)
-    most = affordable(_BUDGET, cost, _MOST_DRAWS[0], affordable(_ROOM, columns, *_MOST_DRAWS))
+    most = affordable(_BUDGET, cost, allowed, affordable(_ROOM, columns, *_MOST_DRAWS))
 
     def extended(total: int) -> Weighted:
         nonlocal sample

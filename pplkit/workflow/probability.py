@@ -60,7 +60,7 @@ class Probability:
 def _in_words(value: float, error: float) -> str:
     if error and value in (0, 1):
         return f"above 1 - {error:.1g}" if value else f"below {error:.1g}"
-    shown = f"1 - {1 - value:.3g}" if 0.999 < value < 1 else f"{value:.4g}"
+    shown = f"1 - {1 - value:.3g}" if 0.999 < value < 1 else f"{value:.3g}"
     return shown + f" ± {error:.1g}" * bool(error)
 
 
