@@ -33,9 +33,11 @@ from .workflow.elicit import elicit
 from .workflow.evidence import BayesFactor, bayes_factor, evidence
 from .workflow.explain import Explanation, explain
 from .workflow.fit import fit
+from .workflow.forecast import forecast
 from .workflow.predict import extend, predictive, prior_predictive
 from .workflow.probability import Probability, probability
 from .workflow.stepwise import Steps, stepwise
+from .workflow.storage import load
 
 __all__ = [
     "BayesFactor",
@@ -78,8 +80,10 @@ __all__ = [
     "extend",
     "find_map",
     "fit",
+    "forecast",
     "gibbs",
     "laplace",
+    "load",
     "nested_laplace",
     "nuts",
     "predictive",

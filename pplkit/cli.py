@@ -4,16 +4,17 @@ import argparse
 import importlib
 import runpy
 import sys
-import tempfile
 import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
 import pymc as pm
 
 from pplkit.clock import progress, time_budget
+from pplkit.density.bambi import is_bambi
 from pplkit.errors import DataError, InputError, PplkitError
 from pplkit.methods.registry import METHODS, NAMED
 from pplkit.methods.run import Run
@@ -24,7 +25,7 @@ from pplkit.workflow.fit import DEFAULT_BUDGET, run_fit
 OK, REFUSED, BAD_INPUT, UNTRUSTED, INTERRUPTED = 0, 1, 2, 3, 130
 
 _EPILOG = """examples:
-  pplkit fit my_model.py -o posterior.nc
+  pplkit fit my_model.py -o posterior.nc --report results.html
   pplkit report my_model.py:make_model -o out.html
   pplkit explain pplkit.models:normal_gamma
 
@@ -33,8 +34,8 @@ exit codes:
   1  refused: there is no posterior, or no method could find it
   2  bad arguments, or the model could not be loaded
   3  done, but not trusted"""
-_MODEL_HELP = """FILE.py[:NAME] or MODULE[:NAME]. NAME is a pm.Model or a function of no arguments
-that returns one; it may be left out if the file has only one."""
+_MODEL_HELP = """FILE.py[:NAME] or MODULE[:NAME]. NAME is a PyMC or Bambi model, or a function of no
+arguments that returns one; it may be left out if the file has only one."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -69,7 +70,8 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     fit = command("fit", _fit, "fit a model and print its verdict and summary")
-    fit.add_argument("-o", "--output", metavar="FILE.nc", help="save the draws as ArviZ's netCDF")
+    fit.add_argument("-o", "--output", metavar="FILE.nc", help="save the fit as ArviZ's netCDF")
+    fit.add_argument("--report", metavar="FILE", help="write a page of results, .html or .md")
     fit.add_argument("--method", choices=NAMED, help="by default, the cheapest that is trusted")
     fit.add_argument(
         "--time-budget",
@@ -104,6 +106,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     exercises.add_argument(
         "-o", "--output", default="reports", metavar="FOLDER", help="default: %(default)s"
+    )
+    exercises.add_argument(
+        "--data",
+        metavar="VALUES",
+        help="for one exercise, other data: 4,5,2 or a file of numbers with no header",
+    )
+    exercises.add_argument(
+        "--prior",
+        nargs="+",
+        default=[],
+        metavar="NAME=VALUE",
+        help="for one exercise, other numbers in its prior, such as alpha=3",
     )
     return parser
 
@@ -142,7 +156,7 @@ def load_model(spec: str) -> pm.Model:
             else vars(importlib.import_module(place))
         )
         model = _chosen(found, name, place)
-        model = model if isinstance(model, pm.Model) or not callable(model) else model()
+        model = model if _is_model(model) or not callable(model) else model()
     except PplkitError:
         raise
     except Exception as error:  # the user's own code
@@ -150,13 +164,17 @@ def load_model(spec: str) -> pm.Model:
         raise InputError(
             f"{place}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}"
         ) from error
-    if not isinstance(model, pm.Model):
+    if not _is_model(model):
         raise InputError(f"{spec} gave a {type(model).__name__}, not a pm.Model.")
     return model
 
 
+def _is_model(value: Any) -> bool:
+    return isinstance(value, pm.Model) or is_bambi(value)
+
+
 def _chosen(found: dict[str, Any], name: str, place: str) -> Any:
-    models = {key: value for key, value in found.items() if isinstance(value, pm.Model)}
+    models = {key: value for key, value in found.items() if _is_model(value)}
     own = {
         k: v
         for k, v in found.items()
@@ -181,24 +199,25 @@ def _chosen(found: dict[str, Any], name: str, place: str) -> Any:
 
 
 def _fit(options: argparse.Namespace) -> int:
-    from pplkit.report.page import replace_files
+    from pplkit.report.page import checked_path
 
     if options.output and (
         Path(options.output).is_dir() or not options.output.endswith((".nc", ".h5", ".netcdf"))
     ):
         raise InputError(
-            "The draws are saved as netCDF, so give a file such as posterior.nc, not "
+            "The fit is saved as netCDF, so give a file such as posterior.nc, not "
             f"{options.output}."
         )
+    page = options.report and checked_path(options.report)
     model = load_model(options.model)
     with progress("fit", not options.quiet), time_budget(options.time_budget):
         run = Run.of(model, options.seed, options.draws, options.var_names)
         fit = METHODS[options.method](run) if options.method else run_fit(run, None)
     print(fit.text(rows=200))
     if options.output:
-        with tempfile.TemporaryDirectory() as folder:
-            fit.idata.to_netcdf(draft := Path(folder, "draft.nc"), engine="h5netcdf")
-            replace_files({Path(options.output): draft.read_bytes()})
+        fit.save(options.output)
+    if page:
+        print(f"Wrote {fit.report(page, f'{Path(options.model).name}: results')}")
     return OK if fit.trusted else UNTRUSTED
 
 
@@ -224,7 +243,20 @@ def _explain(options: argparse.Namespace) -> int:
 
 def _exercises(options: argparse.Namespace) -> int:
     handouts = importlib.import_module("pplkit.models.handouts")
-    for path in handouts.write_all(Path(options.output), options.numbers):
+    try:
+        settings: dict[str, Any] = {
+            name: float(value) for name, value in (x.split("=") for x in options.prior)
+        }
+    except ValueError:
+        raise InputError(f"--prior takes NAME=NUMBER; got {' '.join(options.prior)}.") from None
+    if options.data:
+        is_file = Path(options.data).is_file()
+        text = Path(options.data).read_text(encoding="utf-8-sig") if is_file else options.data
+        try:
+            settings["y"] = np.array(text.replace(",", " ").split(), float)
+        except ValueError as error:
+            raise InputError(f"--data takes numbers, or a file of them: {error}.") from None
+    for path in handouts.write_all(Path(options.output), options.numbers, **settings):
         if not options.quiet:
             print(f"Wrote {path}", flush=True)
     return OK

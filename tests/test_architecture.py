@@ -18,6 +18,7 @@ LAYERS = [
     "density",
     "graph",
     "numerics",
+    "files",
     "threads",
     "cache",
     "clock",

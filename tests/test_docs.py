@@ -25,7 +25,9 @@ def test_page(page, tmp_path, monkeypatch, capsys):
         for promised in re.findall(r"^print\(.*\)  # (.*)$", code, flags=re.MULTILINE):
             assert promised.removesuffix("...") in printed
     (tmp_path / "my_model.py").write_text(MY_MODEL)
-    for command in re.findall(r"^pplkit ((?:fit|explain|report) .*)$", text, flags=re.MULTILINE):
+    for command in re.findall(
+        r"^pplkit ((?:fit|explain|report|exercises) .*)$", text, flags=re.MULTILINE
+    ):
         assert main(shlex.split(command)) == 0
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists()

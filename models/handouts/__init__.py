@@ -1,10 +1,14 @@
 """The exercises' reports: each states its problem, derives the result and answers its questions."""
 
-from collections.abc import Iterator, Sequence
+import inspect
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from pplkit.errors import InputError
-from pplkit.report.page import Block, Page, Prose
+from pplkit.report.page import Block, Page, Prose, checked_path
 
 from . import (
     bernoulli,
@@ -17,7 +21,7 @@ from . import (
     unknown_precision,
 )
 
-_EXERCISES = {
+_EXERCISES: dict[str, Callable[..., Page]] = {
     "1-bernoulli-haldane": bernoulli.page,
     "2-poisson-elicited-prior": poisson.page,
     "3-exponential": exponential.page,
@@ -29,19 +33,43 @@ _EXERCISES = {
 }
 
 
-def write_all(folder: Path, numbers: Sequence[int] = ()) -> Iterator[Path]:
+def write(number: int, path: str | os.PathLike[str], **settings: Any) -> Path:
+    """Write one exercise's handout, as HTML or, if `path` ends in ".md", as Markdown.
+
+    Parameters
+    ----------
+    number : int
+        From 1 to 8.
+    path : str or Path
+    **settings
+        For 1 to 6, other data as `y`, and other numbers in the prior by its factory's keywords.
+    """
+    target = checked_path(path)
+    return _maker(number, settings)().write(target)
+
+
+def _maker(number: int, settings: dict[str, Any]) -> Callable[[], Page]:
+    if number not in range(1, len(_EXERCISES) + 1):
+        raise InputError(f"There is no exercise {number}; they run from 1 to {len(_EXERCISES)}.")
+    make = list(_EXERCISES.values())[int(number) - 1]
+    known = inspect.signature(make).parameters
+    if unknown := [name for name in settings if name not in known]:
+        choices = ", ".join(known) or "none"
+        raise InputError(f"Exercise {number} has no setting {unknown[0]}; it has {choices}.")
+    return partial(make, **settings)
+
+
+def write_all(folder: Path, numbers: Sequence[int] = (), **settings: Any) -> Iterator[Path]:
     """Write the chosen reports, or all with an index, as Markdown and HTML; yield each path."""
-    if unknown := [number for number in numbers if not 1 <= number <= len(_EXERCISES)]:
-        raise InputError(
-            f"There is no exercise {unknown[0]}; they run from 1 to {len(_EXERCISES)}."
-        )
+    if settings and len(numbers) != 1:
+        raise InputError("Other data or another prior are for one exercise: give its number.")
+    makers = {n: _maker(n, settings) for n in numbers or range(1, len(_EXERCISES) + 1)}
     written = {}
-    for number, (name, make) in enumerate(_EXERCISES.items(), 1):
-        if number in numbers or not numbers:
-            page = make()
-            written[name] = page.title, page.lead
-            page.write(folder / f"{name}.html")
-            yield page.write(folder / f"{name}.md")
+    for number, make in makers.items():
+        name, page = list(_EXERCISES)[number - 1] + "-variant" * bool(settings), make()
+        written[name] = page.title, page.lead
+        page.write(folder / f"{name}.html")
+        yield page.write(folder / f"{name}.md")
     if not numbers:
         lead = (
             "Eight exercises in Bayesian computation, each worked by hand and checked by "

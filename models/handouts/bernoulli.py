@@ -1,13 +1,16 @@
 """The report for exercise 1."""
 
+from typing import Any
+
 import numpy as np
 
 import pplkit as pk
 from pplkit.report import figures
 from pplkit.report.page import Figure, Heading, Page, Prose
 
-from ..bernoulli import bernoulli_haldane, bernoulli_haldane_exact, bernoulli_logit
-from .common import QUIET, every_method, peak_of, table
+from ..bernoulli import DEFAULT, bernoulli_haldane, bernoulli_haldane_exact, bernoulli_logit
+from ..data import binary
+from .common import QUIET, appendix, model_code, peak_of, table
 
 _CASES = [
     (10, 1),
@@ -59,58 +62,94 @@ def _scales_figure() -> Figure:
     )
 
 
-def page() -> Page:
-    exact = bernoulli_haldane_exact()
-    comparison = pk.compare(bernoulli_haldane(), reference=exact, **QUIET)
-    natural, logit = comparison.fits["laplace_natural"], comparison.fits["laplace"]
-    assert natural.gaussian
-    outside, distance = natural.gaussian.mass_outside, comparison.worst.distance
+def _densities(comparison: pk.Comparison) -> Figure:
+    figure, (ax,) = figures.panels(1)
+    posterior, fits = comparison.reference["theta"], comparison.fits
+    x = np.linspace(-0.1, 1.1, 600)
+    inside = x[(x > 0) & (x < 1)]
+    ax.fill_between(x, posterior.pdf(x), color="0.85", linewidth=0, label="posterior")
+    ax.plot(inside, 0.1 / (inside * (1 - inside)), "--", color="0.3", label="prior, to any scale")
+    named = {"laplace": "logit scale", "laplace_natural": "probability scale"}
+    for colour, (method, scale) in zip(figures.COLOURS, named.items(), strict=False):
+        if method in fits:
+            ax.plot(x, fits[method]["theta"].pdf(x), color=colour, label=f"Laplace ({scale})")
+    ax.set(xlabel="θ", ylabel="density", ylim=(0, 1.25 * posterior.pdf(inside).max()))
+    figures.legend(figure)
+    return Figure(figure, "The prior, the posterior and its normal approximations.")
+
+
+def _lead(comparison: pk.Comparison, n: int, s: int) -> str:
+    distance, natural = comparison.worst.distance, comparison.fits.get("laplace_natural")
+    opening = (
+        f"For {s} of {n} successes, the normal approximation on the logit scale has a cdf within "
+        f"{distance['laplace']:.3f} of the posterior's"
+    )
+    if not (natural and natural.gaussian):
+        return f"{opening}. On the probability scale there is no interior mode, and so none."
+    return (
+        f"{opening}, against {distance['laplace_natural']:.3f} on the probability scale, which "
+        f"puts {natural.gaussian.mass_outside:.1%} of its mass outside (0, 1)."
+    )
+
+
+def page(y: Any = DEFAULT) -> Page:
+    exact = bernoulli_haldane_exact(y)
+    n, s = binary(y).size, int(binary(y).sum())
+    comparison = pk.compare(bernoulli_haldane(y), reference=exact, **QUIET)
+    natural, logit = comparison.fits.get("laplace_natural"), comparison.fits["laplace"]
     both = {
         "Haldane prior on θ": comparison.fits["exact"],
-        "flat prior on β": pk.exact(bernoulli_logit(), **QUIET),
+        "flat prior on β": pk.exact(bernoulli_logit(y), **QUIET),
     }
     cases = {case: scales(*case) for case in _CASES}
     wins = sum(not a <= b for a, b, _ in cases.values())
     return Page(
         "Exercise 1: Bernoulli trials with the Haldane prior",
-        "The logit scale suits a normal approximation better: for 3 successes in 10 its cdf is "
-        f"within {distance['laplace']:.3f} "
-        f"of the posterior's, against {distance['laplace_natural']:.3f} on the probability scale, "
-        f"which also puts {outside:.1%} of its mass outside (0, 1).",
+        _lead(comparison, n, s),
         [
             Heading("The problem"),
-            Prose("""
-                We see s successes in n trials, here 3 in 10. The prior for the probability θ is
-                Haldane's, ∝ 1 / (θ(1 − θ)), which is improper. Find the normal approximation to the
-                posterior of θ, and that of β = log(θ / (1 − θ)). Which scale suits it better?
+            Prose(rf"""
+                We see $s = {s}$ successes in $n = {n}$ trials. The prior for the probability
+                $\theta$ is Haldane's, $\propto 1 / (\theta(1 - \theta))$, which is improper. Find
+                the normal approximation to the posterior of $\theta$, and that of
+                $\beta = \log(\theta / (1 - \theta))$. Which scale suits it better?
                 """),
+            model_code(bernoulli_haldane),
             Heading("Derivation"),
-            Prose("""
-                The posterior is ∝ θ^(s − 1) (1 − θ)^(n − s − 1), which is Beta(s, n − s). It
-                integrates only if 0 < s < n. A normal approximation has the mode as its mean and
-                the observed information J, minus the second derivative of the log density, as its
-                precision.
+            Prose(r"""
+                The posterior is $\propto \theta^{s - 1} (1 - \theta)^{n - s - 1}$, which is
+                Beta$(s, n - s)$. It integrates only if $0 < s < n$. A normal approximation has the
+                mode as its mean and the observed information $J$, minus the second derivative of
+                the log density, as its precision.
 
-                - **For θ**, the slope (s − 1)/θ − (n − s − 1)/(1 − θ) is zero at (s − 1)/(n − 2),
-                  where J = (n − 2)²/(s − 1) + (n − 2)²/(n − s − 1).
-                - **For β**, the Jacobian dθ/dβ = θ(1 − θ) cancels the prior, so the prior on β is
-                  flat and the log density is sβ − n log(1 + exp β). Its mode is log(s/(n − s)),
-                  where J = s(n − s)/n.
+                **On the probability scale**, the slope $(s - 1)/\theta - (n - s - 1)/(1 - \theta)$
+                is zero at
+
+                $$\hat\theta = \frac{s - 1}{n - 2}, \qquad
+                J = \frac{(n - 2)^2}{s - 1} + \frac{(n - 2)^2}{n - s - 1}.$$
+
+                **On the logit scale**, the Jacobian $d\theta/d\beta = \theta(1 - \theta)$ cancels
+                the prior, so the prior on $\beta$ is flat and the log density is
+                $s\beta - n \log(1 + e^\beta)$. So
+
+                $$\hat\beta = \log\frac{s}{n - s}, \qquad J = \frac{s(n - s)}{n}.$$
                 """),
             table(
                 ["Scale", "Mode, by hand", "Mode, computed", "J, by hand", "J, computed"],
                 [
                     (name, peak.mode, peak_of(fit)[0], peak.information, peak_of(fit)[1])
                     for name, peak, fit in (
-                        ("probability θ", exact.peaks["natural"], natural),
+                        ("probability θ", exact.peaks.get("natural"), natural),
                         ("logit β", exact.peaks["unconstrained"], logit),
                     )
+                    if peak
                 ],
             ),
+            _densities(comparison),
             Heading("The Haldane prior is flat on the logit"),
             Prose(
                 "Integrating the two models numerically gives one posterior for θ, and it is "
-                "Beta(3, 7)."
+                f"Beta({s}, {n - s})."
             ),
             table(
                 ["Model", "Mean", "sd", "Pr(θ < 0.5)", "Log evidence"],
@@ -126,7 +165,7 @@ def page() -> Page:
                 ]
                 + [
                     (
-                        "Beta(3, 7)",
+                        f"Beta({s}, {n - s})",
                         exact["theta"].mean(),
                         exact["theta"].std(),
                         exact["theta"].cdf(0.5),
@@ -164,6 +203,6 @@ def page() -> Page:
                 ],
             ),
             _scales_figure(),
-            *every_method(comparison),
+            *appendix(comparison, ("logit scale", "probability scale")),
         ],
     )

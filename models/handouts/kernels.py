@@ -4,12 +4,15 @@ import inspect
 
 import pplkit as pk
 from pplkit.report import figures
-from pplkit.report.page import Figure, Heading, Page, Prose
+from pplkit.report.page import Code, Figure, Heading, Page, Prose
 
 from .. import kernels
 from .common import QUIET, table
 
 _GREEK = {"mu": "μ", "sigma": "σ", "theta": "θ", "alpha": "α", "beta": "β"}
+_GAMMA = """with pm.Model() as model:
+    x = pm.HalfFlat("x")
+    pm.Potential("kernel", (alpha - 1) * pm.math.log(x) - beta * x)"""
 
 
 def page() -> Page:
@@ -24,8 +27,6 @@ def page() -> Page:
         rows.append(
             (
                 title,
-                kernel.formula,
-                kernel.integral,
                 settings,
                 kernel.exact.log_evidence,
                 fit.log_evidence,
@@ -42,23 +43,35 @@ def page() -> Page:
         f"{len(rows)} families, to within {worst:.0e} in the log.",
         [
             Heading("The problem"),
-            Prose("""
+            Prose(r"""
                 A kernel is the part of a density that depends on the variable. For each family
                 below, split the density into its kernel and its normalising constant. Then
-                evaluate exp(4010) / (10¹⁵⁸⁵ Γ(100)).
+                evaluate $e^{4010} / (10^{1585} \, \Gamma(100))$.
                 """),
             Heading("Derivation"),
-            Prose("""
-                A density c k(x) integrates to 1, so the integral of its kernel k is 1/c. This is
-                why recognising a posterior's kernel is enough: the constant comes with the
-                family. Each model here states only log k(x), as a Potential on a flat variable,
-                so its evidence is that integral (or sum).
+            Prose(r"""
+                A density $c \, k(x)$ integrates to 1, so the integral of its kernel $k$ is $1/c$.
+                This is why recognising a posterior's kernel is enough: the constant comes with the
+                family.
+
+                | Family | Kernel | Integral |
+                |---|---|---|
+                | normal | $\exp(-(x - \mu)^2 / 2\sigma^2)$ | $\sigma \sqrt{2\pi}$ |
+                | exponential | $e^{-x/\theta}$ | $\theta$ |
+                | gamma | $x^{\alpha - 1} e^{-\beta x}$ | $\Gamma(\alpha) / \beta^\alpha$ |
+                | inverse gamma | $x^{-\alpha - 1} e^{-\beta/x}$ | $\Gamma(\alpha) / \beta^\alpha$ |
+                | chi squared | $x^{k/2 - 1} e^{-x/2}$ | $2^{k/2} \, \Gamma(k/2)$ |
+                | Poisson | $\theta^x / x!$ | $e^\theta$ |
+                | binomial, with odds $r$ | $r^x / (x! \, (m - x)!)$ | $(1 + r)^m / m!$ |
+                | beta | $x^{\alpha - 1} (1 - x)^{\beta - 1}$ | $B(\alpha, \beta)$ |
+
+                Each model here states only $\log k(x)$, as a Potential on a flat variable, so its
+                evidence is that integral (or sum). For the gamma it is:
                 """),
+            Code(_GAMMA, "python"),
             table(
                 [
                     "Family",
-                    "Kernel",
-                    "Integral, 1/c",
                     "Setting",
                     "Log integral, by hand",
                     "Computed",
@@ -71,9 +84,10 @@ def page() -> Page:
                 "Each kernel divided by its computed integral, over the density of its family.",
             ),
             Heading("Work in logs"),
-            Prose(f"""
-                The largest float is about 10³⁰⁸, so exp(4010) and 10¹⁵⁸⁵ both overflow, and their
-                ratio would be NaN. Its log is 4010 − 1585 log 10 − log Γ(100), so the ratio is
+            Prose(rf"""
+                The largest float is about $10^{{308}}$, so $e^{{4010}}$ and $10^{{1585}}$ both
+                overflow, and their ratio would be NaN. Its log is
+                $4010 - 1585 \log 10 - \log \Gamma(100)$, so the ratio is
                 **{kernels.large_ratio():.9f}**.
 
                 For the same reason the integrals are done in logs. The Gamma kernel with α = 4010

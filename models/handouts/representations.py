@@ -6,13 +6,15 @@ import numpy as np
 from scipy import stats
 
 from pplkit.report import figures
-from pplkit.report.page import Figure, Heading, Page, Prose, Table
+from pplkit.report.page import Code, Figure, Heading, Page, Prose, Table
 
 from .. import representations
 from ..data import Array
 from .common import table
 
 _DRAWS, _LEVEL = 10_000, 0.01
+_CHI_SQUARED = """with pm.Model() as model:
+    pm.Deterministic("x", (pm.Normal("z", shape=k) ** 2).sum())"""
 
 
 def p_value(x: Array, law: Any) -> float:
@@ -78,25 +80,29 @@ def page() -> Page:
         f"{_LEVEL:.0%} level against the law that they should follow, with {_DRAWS:,} draws each.",
         [
             Heading("The problem"),
-            Prose("""
-                Build each named distribution from simpler ones, and check by simulation. Below, Z
-                is standard normal, E is Exponential(1), Ga(α) is Gamma(α, 1), and all terms are
-                independent. In the last case Y is uniform on (0, 1) and X | Y ~ Normal(Y, sd Y).
+            Prose(r"""
+                Build each named distribution from simpler ones, and check by simulation. Below,
+                $Z$ is standard normal, $E$ is Exponential(1), Ga$(\alpha)$ is Gamma$(\alpha, 1)$,
+                and all terms are independent. In the last case $Y$ is uniform on (0, 1), and $X$
+                given $Y$ is normal with mean and sd $Y$. As a model, the chi-squared is:
                 """),
+            Code(_CHI_SQUARED, "python"),
             Heading("Derivation"),
-            Prose("""
-                - **Shifts and scales.** If W has density f, then μ + σW has density f((x −
-                  μ)/σ)/σ. That gives the normal and the exponential, and the Gamma's rate.
-                - **Sums.** Moment generating functions multiply. E has 1/(1 − t), so a sum of α
-                  has (1 − t)^(−α), which is Gamma(α, 1). Z² is Gamma(1/2, 1/2), so a sum of k is
-                  χ²(k). The Poisson and the binomial follow likewise. These need whole α, k, θ
-                  and m.
-                - **Inverse.** The change of variable x = 1/g, with Jacobian 1/x², turns a Gamma
-                  into an inverse gamma.
+            Prose(r"""
+                - **Shifts and scales.** If $W$ has density $f$, then $\mu + \sigma W$ has density
+                  $f((x - \mu)/\sigma)/\sigma$. That gives the normal and the exponential, and the
+                  Gamma's rate.
+                - **Sums.** Moment generating functions multiply. $E$ has $1/(1 - t)$, so a sum of
+                  $\alpha$ has $(1 - t)^{-\alpha}$, which is Gamma$(\alpha, 1)$. $Z^2$ is
+                  Gamma(1/2, 1/2), so a sum of $k$ is $\chi^2(k)$. The Poisson and the binomial
+                  follow likewise. These need whole $\alpha$, $k$, $\theta$ and $m$.
+                - **Inverse.** The change of variable $x = 1/g$, with Jacobian $1/x^2$, turns a
+                  Gamma into an inverse gamma.
                 - **Shares.** In terms of the total and the share of two Gammas, their joint
-                  density factorises, and the share's factor is Beta(α, β). Beta(1, 1) is uniform.
-                - **The ratio.** Given Y, X = Y + YZ, so X/Y = 1 + Z. That does not involve Y,
-                  so it is Normal(1, 1) and independent of Y.
+                  density factorises, and the share's factor is Beta$(\alpha, \beta)$. Beta(1, 1)
+                  is uniform.
+                - **The ratio.** Given $Y$, $X = Y + YZ$, so $X/Y = 1 + Z$. That does not involve
+                  $Y$, so it is Normal(1, 1) and independent of $Y$.
                 """),
             Heading("Draws against the named laws"),
             table(

@@ -4,12 +4,14 @@ from time import perf_counter
 from typing import Any
 
 import pymc as pm
+from scipy import stats
 
 import pplkit as pk
 from pplkit.report.page import Heading, Page, Prose
 
+from ..data import reals
 from ..unknown_precision import default_data, normal_gamma, normal_gamma_cavi, normal_gamma_exact
-from .common import QUIET, every_method, table
+from .common import QUIET, appendix, model_code, prior_and_posterior, table
 
 
 def _stock_advi(model: pm.Model) -> tuple[Any, dict[str, float]]:
@@ -21,20 +23,24 @@ def _stock_advi(model: pm.Model) -> tuple[Any, dict[str, float]]:
     return approximation, {"compile": marks[1] - marks[0], "run": marks[-1] - marks[1]}
 
 
-def page() -> Page:
-    y, form, hand = default_data(), normal_gamma_exact(), normal_gamma_cavi()
-    model = normal_gamma()
-    gibbs = pk.gibbs(normal_gamma(), draws=2500, **QUIET)
+def page(
+    y: Any = None, mean: float = 0, weight: float = 1, alpha: float = 1, beta: float = 1
+) -> Page:
+    y = default_data() if y is None else reals(y)
+    prior = {"mean": mean, "weight": weight, "alpha": alpha, "beta": beta}
+    model = normal_gamma(y, **prior)
+    form, hand = normal_gamma_exact(y, **prior), normal_gamma_cavi(y, **prior)
+    gibbs = pk.gibbs(normal_gamma(y, **prior), draws=2500, **QUIET)
     stock, stock_seconds = _stock_advi(model)
     methods = {
         "exact": "exact",
         "laplace": "laplace",
         "laplace_natural": "laplace_natural",
-        "cavi": "cavi",
-        "gibbs": gibbs,
         "advi": "advi",
         "advi_fullrank": "advi_fullrank",
         "pm.fit": stock,
+        "cavi": "cavi",
+        "gibbs": gibbs,
         "nuts": "nuts",
     }
     comparison = pk.compare(model, methods, form, **QUIET)
@@ -50,6 +56,10 @@ def page() -> Page:
         "pm.fit": "stock pm.fit",
         "nuts": "NUTS",
     }
+    densities = {
+        "μ": (stats.t(2 * alpha, mean, (beta / (alpha * weight)) ** 0.5), form["mu"]),
+        "τ": (stats.gamma(alpha, scale=1 / beta), form["tau"]),
+    }
     narrow = 1 - rows.sd_ratio["cavi", "mu"]
     return Page(
         "Exercise 4: a normal sample with unknown mean and precision",
@@ -59,40 +69,52 @@ def page() -> Page:
         f"{seconds['gibbs']['run'] / seconds['cavi']['run']:.0f} times as long.",
         [
             Heading("The problem"),
-            Prose(f"""
-                The data are n = 100 draws from Normal(μ, precision τ), with Σy = {y.sum():.4f}
-                and Σy² = {y @ y:.4f}. The prior is μ | τ ~ Normal(0, precision τ) and τ ~
-                Gamma(1, 1), by shape and rate. Derive mean-field variational inference and a
-                Gibbs sampler, and compare them for bias and for speed.
+            Prose(rf"""
+                The data are $n = {y.size}$ normal draws with mean $\mu$ and precision $\tau$, and
+                have $\sum y = {y.sum():.4f}$ and $\sum y^2 = {y @ y:.4f}$. Given $\tau$, the prior
+                of $\mu$ is normal with mean $m = {mean:g}$ and precision $w\tau$, where
+                $w = {weight:g}$. That of $\tau$ is Gamma with shape $\alpha = {alpha:g}$ and rate
+                $\beta = {beta:g}$. Derive mean-field variational inference and a Gibbs sampler,
+                and compare them for bias and for speed.
                 """),
+            model_code(normal_gamma, **prior),
             Heading("Derivation"),
+            Prose(r"""
+                Up to a constant, the log joint density is $(a - 1) \log \tau - \tau B(\mu)$, where
+
+                $$a = \alpha + \frac{n + 1}{2}, \qquad
+                B(\mu) = \beta + \frac{\sum (y - \mu)^2 + w(\mu - m)^2}{2}.$$
+
+                $B$ is least at $\omega = (\sum y + wm)/(n + w)$.
+
+                - **Gibbs.** Read it as a function of one variable at a time. Given $\mu$, $\tau$
+                  is Gamma$(a, B(\mu))$. Given $\tau$, $\mu$ is normal with mean $\omega$ and
+                  precision $(n + w)\tau$.
+                - **Coordinate ascent.** Replace the other variable by its expectation. Then
+                  $q(\mu)$ is normal with mean $\omega$ and precision $\psi = (n + w)a/b$, and
+                  $q(\tau)$ is Gamma$(a, b)$ with $b = B(\omega) + (n + w)/2\psi$. Repeat until
+                  they settle.
+                - **Exactly.** Integrating out $\mu$ leaves Gamma$(a - 1/2, B(\omega))$ for $\tau$,
+                  and then $\mu$ is Student t.
+                """),
             Prose(f"""
-                The log joint density is ((n + 1)/2) log τ − τ(1 + (Σ(y − μ)² + μ²)/2) and a
-                constant. Write ω = Σy/(n + 1) and α = 1 + (n + 1)/2.
-
-                - **Gibbs.** Read it as a function of one variable at a time: τ | μ ~ Gamma(α, 1
-                  + (Σ(y − μ)² + μ²)/2) and μ | τ ~ Normal(ω, precision (n + 1)τ).
-                - **Coordinate ascent.** Replace the other variable by its expectation: q(μ) =
-                  Normal(ω, precision ψ) with ψ = (n + 1)α/β, and q(τ) = Gamma(α, β) with β = 1 +
-                  (Σy² − 2ωΣy + (n + 1)(1/ψ + ω²))/2. Repeat until they settle.
-                - **Exactly.** Integrating out μ leaves τ ~ {fits["exact"]["tau"].describe()},
-                  and then μ ~ {fits["exact"]["mu"].describe()}, by degrees of freedom, location
-                  and scale.
-
-                pplkit derives the same updates from the model's graph, and reaches the same point.
+                Here those are {fits["exact"]["tau"].describe()} and
+                {fits["exact"]["mu"].describe()}, by degrees of freedom, location and scale. pplkit
+                derives the same updates from the model's graph, and reaches the same point.
                 """),
             table(
                 ["Quantity", "By hand", "Derived from the graph"],
                 [
                     ("ω", hand.omega, q_mu["mu"]),
                     ("ψ", hand.psi, q_mu["sigma"] ** -2),
-                    ("α", hand.alpha, q_tau["alpha"]),
-                    ("β", hand.beta, q_tau["beta"]),
+                    ("a", hand.alpha, q_tau["alpha"]),
+                    ("b", hand.beta, q_tau["beta"]),
                     ("ELBO", hand.elbo[-1], fits["cavi"].elbo[-1]),
                     ("Log evidence", form.log_evidence, fits["exact"].log_evidence),
                 ],
                 digits=10,
             ),
+            prior_and_posterior(densities, "The marginal priors and posteriors."),
             Heading("Bias and speed"),
             Prose("""
                 Errors of the means are in posterior sds. Mean-field inference treats μ and τ as
@@ -129,6 +151,6 @@ def page() -> Page:
                 "Compiling is building the model's functions. The times leave out the checks, "
                 "and vary from run to run."
             ),
-            *every_method(comparison, diagnostics=True),
+            *appendix(comparison, ("log τ", "scale of τ"), diagnostics=True),
         ],
     )

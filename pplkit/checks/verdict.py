@@ -89,3 +89,8 @@ class Checks(tuple[Check, ...]):
 
     def __repr__(self) -> str:
         return "\n".join(f"{c.status:<11}  {c.name}: {c.message}" for c in self)
+
+    def _repr_html_(self) -> str:
+        table = self.table()
+        table["remedy"] = table.remedy.where(table.status != "passed", "")
+        return table.to_html(float_format="{:.3g}".format, na_rep="")

@@ -51,7 +51,9 @@ class Graphs:
 
     def __init__(self, model: pm.Model) -> None:
         if not model.free_RVs:
-            raise InputError("The model has no free variables, so there is nothing to infer.")
+            raise InputError(
+                "The model has no free variables and no data, so there is nothing to infer."
+            )
         self.free = list(model.free_RVs)
         self.observed = {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
         self.values = {rv: rv.type(name=rv.name) for rv in (*self.free, *self.observed)}
@@ -86,6 +88,9 @@ class Graphs:
         held = {v: v.get_value(borrow=True) for v in everything if isinstance(v, SharedVariable)}
         self.shared = [v for v, value in held.items() if isinstance(value, np.ndarray)]
         self.has_sparse_data = any(map(sparse.issparse, held.values()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "reference"}
 
     @cached_property
     def reference(self) -> "Reference":

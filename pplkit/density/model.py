@@ -8,9 +8,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import pymc as pm
+from pymc.model.fgraph import clone_model
 from pytensor.graph.traversal import ancestors
 from pytensor.scalar import Cast
 
+from pplkit.density.bambi import from_bambi, is_bambi
 from pplkit.density.graphs import Graphs, full_data
 from pplkit.density.start import feasible_start
 from pplkit.density.target import GraphTarget
@@ -38,6 +40,8 @@ from pplkit.numerics.arrays import Array, evenly, split
 # A fit's own checks follow this many evenly spaced elements of a longer Deterministic. The others
 # are checked when they are read.
 _MAX_CHECKED = 256
+# A model with no free variable is given one that nothing reads, which leaves its evidence alone.
+PLACEHOLDER = "(nothing)"
 
 
 def checked_elements(size: int) -> Array:
@@ -168,8 +172,8 @@ class Density:
         self.instead = self.instead or Density(self.graphs, self.data, self.seen, native=False)
         return self.instead
 
-    def lowering(self, data: Mapping[Any, Array]) -> Lowering:
-        """`lower`, with other values for some of the data."""
+    def lowering(self, data: Mapping[Any, Any]) -> Lowering:
+        """`lower`, with other values for some of the data or the variables."""
         return Lowering(self._known | dict(data), native=self.native) if data else self.lower
 
     def is_current(self) -> bool:
@@ -326,14 +330,19 @@ def _check_data(graphs: Graphs, data: dict[Any, Array]) -> None:
 _CACHE: WeakKeyDictionary[pm.Model, tuple[list[Any], Density]] = WeakKeyDictionary()
 
 
-def resolve(model: pm.Model | None) -> pm.Model:
+def resolve(model: Any) -> pm.Model:
     """The model given, or that of the enclosing `with` block."""
     model = pm.Model.get_context(error_if_none=False) if model is None else model
     if not isinstance(model, pm.Model):
-        if type(model).__module__.startswith("bambi"):
-            raise InputError("For a Bambi model, call its build() and pass its backend.model.")
+        if is_bambi(model):
+            return from_bambi(model)
         found = "none" if model is None else f"a {type(model).__name__}"
-        raise InputError(f"Pass a pm.Model, or call this inside `with model:`; got {found}.")
+        raise InputError(
+            f"Pass a PyMC or Bambi model, or call this inside `with model:`; got {found}."
+        )
+    if model.observed_RVs and not model.free_RVs:
+        with clone_model(model) as model:
+            pm.Normal(PLACEHOLDER)
     return model
 
 

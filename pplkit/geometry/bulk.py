@@ -5,11 +5,13 @@ import numpy as np
 from pplkit.cache import cached
 from pplkit.density.coordinates import Holding
 from pplkit.density.interface import Target
-from pplkit.density.model import Density
+from pplkit.density.model import Density, Term
 from pplkit.density.variable import Variable
 from pplkit.geometry.modes import Modes, modes_of
 from pplkit.geometry.peak import MAX_NEWTON, Peak, find_peak, typical
 from pplkit.geometry.starts import reined_in
+from pplkit.graph.derivatives import gradient
+from pplkit.graph.node import const
 from pplkit.graph.thresholds import margins
 from pplkit.numerics.arrays import Array
 from pplkit.numerics.normal import Normal
@@ -47,9 +49,19 @@ def jumping(density: Density) -> list[Variable]:
     suspects = [v for v in density.variables if v.node in read and not v.discrete]
     if not suspects or density.discrete:
         return []
+    if proved := [v for v in suspects if any(_is_staircase(t, v) for t in density.terms)]:
+        return proved
     modes = modes_of(reduced_of(density).target, density)
     treads = sum(peak.ending in ("kink", "singular") for peak in modes.peaks)
     return suspects if treads > max(1, len(modes.peaks) / 2) else []
+
+
+def _is_staircase(term: Term, v: Variable) -> bool:
+    """Whether the term holds it against many thresholds, and has no slope in it between them."""
+    edges = margins(term.total) if term.rv is not v.rv else []
+    if not any(v.node in edge.sources and edge.size > v.size for edge in edges):
+        return False
+    return gradient([(term.total, const(1))], [v.node])[0].equals(0)
 
 
 def has_wall(density: Density) -> bool:

@@ -182,6 +182,8 @@ def _add_peaks(target: Target, peaks: list[Peak], starts: Array, base: Peak) -> 
             funnel = True
             continue
         peak = find_peak(target, result.points[i])
+        if peak.is_mode:  # a climb that was stuck at a cusp on its slope found no peak
+            peaks[:] = [x for x in peaks if x.ending != "kink" or not _is_below(target, x, peak)]
         hills = (known for known in peaks if known.ending != "slab")
         if escaped(target, peak).any():
             funnel, wasted = True, wasted + 1
@@ -197,6 +199,10 @@ def _holds_mass(target: Target, peak: Peak) -> bool:
         return False
     plateau = peak.ending == "singular" and peak.normal.sd.max() < INFINITELY_FAR
     return plateau or peak.ending in ("mode", "kink", "wall")
+
+
+def _is_below(target: Target, a: Peak, b: Peak) -> bool:
+    return a.logp < b.logp and _same(target, a, b)
 
 
 def _same(target: Target, a: Peak, b: Peak) -> bool:

@@ -6,7 +6,7 @@ from pplkit.graph.node import Node, ancestry
 from pplkit.graph.ops import elementwise as fn
 from pplkit.graph.rewrite import rebuilt
 
-_STEPS = (fn.floor, fn.trunc)
+_STEPS = (fn.floor, fn.trunc, fn.rint, fn.floor_divide)
 
 
 def _margin(node: Node, args: Sequence[Node]) -> Node | None:
@@ -23,7 +23,12 @@ def margins(output: Node) -> list[Node]:
 
 def has_steps(output: Node) -> bool:
     """Whether it may jump or bend sharply."""
-    return bool(margins(output)) or any(node.op in _STEPS for node in ancestry([output]))
+    return bool(margins(output)) or is_rounded(output)
+
+
+def is_rounded(output: Node) -> bool:
+    """Whether some part of it is."""
+    return any(node.op in _STEPS for node in ancestry([output]))
 
 
 def softened(output: Node, spread: Callable[[Node], Node]) -> Node:
@@ -34,7 +39,7 @@ def softened(output: Node, spread: Callable[[Node], Node]) -> Node:
 
     def rule(node: Node, args: Sequence[Node]) -> Node | None:
         if node.op in _STEPS:
-            return args[0]
+            return args[0] / args[1] if node.op is fn.floor_divide else args[0]
         if node.op is fn.switch and not (args[1].reaches_infinity or args[2].reaches_infinity):
             return args[0] * args[1] + (1.0 - args[0]) * args[2]
         if (margin := _margin(node, args)) is None:

@@ -15,7 +15,8 @@ from pplkit.checks.model import density_check, existence_check
 from pplkit.checks.verdict import Check, Checks
 from pplkit.clock import Stopwatch, progress
 from pplkit.density.agreement import MismatchError, compare_with_pymc, probe_count, with_start
-from pplkit.density.model import Density, density_of, resolve
+from pplkit.density.bambi import hidden
+from pplkit.density.model import PLACEHOLDER, Density, density_of, resolve
 from pplkit.errors import (
     DiscreteVariableError,
     ImproperPosteriorError,
@@ -113,6 +114,8 @@ class Run:
         coords = {dim: tuple(values) for dim, values in model.coords.items() if values is not None}
         naming = Naming(shapes, dict(model.named_vars_to_dims), coords)
         names = _var_names(density, var_names)
+        if var_names is None:
+            names = tuple(name for name in names if name not in {*hidden(model), PLACEHOLDER})
         require_room(draws or DEFAULT_DRAWS, {name: naming.size(name) for name in names})
         return cls(
             model, with_start(density), naming, rng, clock, draws, names, var_names is not None

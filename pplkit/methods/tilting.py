@@ -8,11 +8,11 @@ import numpy as np
 from pplkit.checks.accuracy import Moments, noise_limit
 from pplkit.checks.verdict import LEAST_TAIL, TAIL_NOISE
 from pplkit.graph.node import Node, work_of
+from pplkit.graph.ops.outcomes import conditional_moments
 from pplkit.methods.ladder import KEPT, RUNGS, Bulk, Ladder, Rung
 from pplkit.numerics.arrays import Array
 from pplkit.numerics.sampled import Tail
 from pplkit.results.draws import Draws
-from pplkit.results.quantity import conditional_moments
 from pplkit.structure.completion import Completion
 
 # The most coordinates, and the most work in the number that is asked about.

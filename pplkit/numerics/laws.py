@@ -66,6 +66,7 @@ _SHOWN: dict[str, tuple[str, Callable[..., dict[str, Array]]]] = {
     "betabinom": ("BetaBinomial", lambda n, a, b: {"n": n, "alpha": a, "beta": b}),
     "lomax": ("Lomax", lambda c, scale: {"alpha": c, "scale": scale}),
 }
+DISTRIBUTIONS = {name: getattr(stats, name) for name in _SHOWN}
 
 
 class _FromScipy(Law):

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 import matplotlib
@@ -14,17 +15,8 @@ from pplkit.numerics.arrays import Array
 WIDTH = 9.0
 # Okabe and Ito's colours, which stay distinct for colour-blind readers.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#7F3C8D", "#000000")
-_STYLES = {
-    "exact": ("#000000", "-"),
-    "laplace": ("#0072B2", "-"),
-    "laplace_natural": ("#56B4E9", "--"),
-    "nested_laplace": ("#999933", "-."),
-    "advi": ("#D55E00", "-"),
-    "advi_fullrank": ("#E69F00", "--"),
-    "cavi": ("#CC79A7", "-."),
-    "gibbs": ("#009E73", ":"),
-    "nuts": ("#7F3C8D", ":"),
-}
+# One for each of the methods that share a panel with their reference.
+_DASHES = ("-", "--", ":")
 
 
 class _Shown(Figure):
@@ -42,18 +34,15 @@ def literal(text: str) -> str:
     return (text if len(text) <= 36 else f"{text[:20]}…{text[-15:]}").replace("$", r"\$")
 
 
-def style(method: str, position: int = 0) -> dict[str, Any]:
-    colour, dashes = _STYLES.get(
-        method, (("#8B4513", "#B22222", "#808000")[position % 3], (0, (5, 1, 1, 1)))
-    )
-    return {"color": colour, "linestyle": dashes, "linewidth": 1.8 if dashes == ":" else 1.3}
+def blank(height: float) -> Figure:
+    return _Shown(figsize=(WIDTH, height), layout="constrained")
 
 
 def panels(count: int, height: float = 2.9, columns: int = 3) -> tuple[Figure, list[Any]]:
     """A figure with that many bare axes, in rows."""
-    columns = 2 if count == 4 else min(count, columns)
+    columns = 2 if count == 4 and columns == 3 else min(count, columns)
     rows = -(-count // columns)
-    figure = _Shown(figsize=(WIDTH, height * rows + 0.7), layout="constrained")
+    figure = blank(height * rows + 0.7)
     axes = [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
     for ax in axes:
         ax.spines[["top", "right"]].set_visible(False)
@@ -108,30 +97,46 @@ def densities_figure(
     reference_name: str,
     height: str = "posterior density",
 ) -> Figure:
-    """For each label, a reference law and the methods' laws by name."""
-    figure, axes = panels(len(elements), 3.4 if len(elements) < 3 else 2.6)
-    for ax, (label, (reference, laws)) in zip(axes, elements.items(), strict=True):
-        low, high = span(reference)
-        others = np.array([span(law, 0.01) for law in laws.values()] + [(low, high)])
-        reach = 0.3 * (high - low)
-        discrete = is_discrete(reference)
-        x = grid(max(others.min(), low - reach), min(others.max(), high + reach), discrete)
-        right = heights(reference, x)
-        if discrete:
-            ax.bar(x, right, color="0.82", label=reference_name)
-            ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-        else:
-            ax.fill_between(x, right, color="0.85", linewidth=0, label=reference_name)
-            ax.locator_params(axis="x", nbins=5)
-        for i, (name, law) in enumerate(laws.items()):
-            look = style(name, i) | ({"marker": "o", "markersize": 3} if discrete else {})
-            ax.plot(x, heights(law, x), label=literal(name), **look)
-        top = np.max(right[np.isfinite(right)], initial=0)
-        ax.set_ylim(0, min(ax.get_ylim()[1], 4 * top) or 1)
+    """For each label, a reference law and the methods' laws by name.
+
+    With more methods than a panel can show, each label gets a row of panels.
+    """
+    names = list(dict.fromkeys(name for _, laws in elements.values() for name in laws))
+    groups = [names[i : i + len(_DASHES)] for i in range(0, len(names), len(_DASHES))] or [[]]
+    count = len(elements) * len(groups)
+    figure, axes = panels(count, 3.2 if count < 3 else 2.4, len(groups) if groups[1:] else 3)
+    for ax, (label, group) in zip(axes, product(elements, groups), strict=True):
+        reference, laws = elements[label]
+        _over_reference(ax, reference, reference_name, laws, group)
         ax.set_xlabel(literal(label))
     axes[0].set_ylabel(height)
-    legend(figure)
+    if not groups[1:]:
+        legend(figure)
+    for ax in axes[: len(groups)] if groups[1:] else []:
+        ax.legend(loc="lower left", bbox_to_anchor=(0, 1), frameon=False, fontsize="small")
     return figure
+
+
+def _over_reference(
+    ax: Any, reference: Any, title: str, laws: Mapping[str, Any], shown: list[str]
+) -> None:
+    low, high = span(reference)
+    others = np.array([span(law, 0.01) for law in laws.values()] + [(low, high)])
+    reach, discrete = 0.3 * (high - low), is_discrete(reference)
+    x = grid(max(others.min(), low - reach), min(others.max(), high + reach), discrete)
+    right = heights(reference, x)
+    if discrete:
+        ax.bar(x, right, color="0.82", label=title)
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    else:
+        ax.fill_between(x, right, color="0.85", linewidth=0, label=title)
+        ax.locator_params(axis="x", nbins=5)
+    for name, colour, dashes in zip(shown, COLOURS, _DASHES, strict=False):
+        if name in laws:
+            look = {"color": colour, "marker": "o" if discrete else None, "markersize": 3}
+            ax.plot(x, heights(laws[name], x), linestyle=dashes, label=literal(name), **look)
+    top = np.max(right[np.isfinite(right)], initial=0)
+    ax.set_ylim(0, min(ax.get_ylim()[1], 4 * top) or 1)
 
 
 def errors_figure(errors: Mapping[str, tuple[Array, Array]]) -> Figure:
@@ -139,7 +144,7 @@ def errors_figure(errors: Mapping[str, tuple[Array, Array]]) -> Figure:
     figure, (left, right) = panels(2, 0.32 * len(errors) + 0.6)
     left.axvspan(-0.1, 0.1, color="0.88", linewidth=0)
     right.axvspan(0.9, 1.1, color="0.88", linewidth=0)
-    for row, (name, pair) in enumerate(errors.items()):
+    for row, pair in enumerate(errors.values()):
         offsets = np.random.default_rng(0).uniform(-0.25, 0.25, pair[0].size)
         for ax, values in zip((left, right), pair, strict=True):
             ax.scatter(
@@ -148,7 +153,7 @@ def errors_figure(errors: Mapping[str, tuple[Array, Array]]) -> Figure:
                 s=12,
                 alpha=0.6,
                 linewidths=0,
-                color=style(name, row)["color"],
+                color=COLOURS[0],
             )
     left.locator_params(axis="x", nbins=5)
     if np.abs(left.get_xlim()).max() > 5:
@@ -170,7 +175,7 @@ def elbo_figure(traces: Mapping[str, Array], log_evidence: float | None) -> Figu
             trace,
             marker="o",
             markersize=3,
-            color=style(name)["color"],
+            color=COLOURS[0],
         )
         if log_evidence is not None:
             ax.axhline(log_evidence, color="0.4", linestyle="--", linewidth=1, label="log evidence")

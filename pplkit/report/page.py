@@ -5,7 +5,6 @@ import io
 import os
 import re
 import textwrap
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,11 +14,14 @@ from urllib.parse import quote
 
 import jinja2
 import pandas as pd
+from latex2mathml.converter import convert
 from markdown_it import MarkdownIt
 from markupsafe import Markup
+from mdit_py_plugins.dollarmath import dollarmath_plugin
 from PIL import Image
 
 from pplkit.errors import InputError
+from pplkit.files import replace_files
 
 _TEMPLATES = {".html": "page.html.j2", ".htm": "page.html.j2", ".md": "page.md.j2"}
 
@@ -40,23 +42,39 @@ class Text:
 
 
 @dataclass(frozen=True)
+class Code:
+    """Shown exactly as it is, line by line."""
+
+    text: str
+    language: str = ""
+    kind = "code"
+
+    @property
+    def fence(self) -> str:
+        """For Markdown: longer than any inside it."""
+        return "```" + max(re.findall("`*", self.text), key=len)
+
+
+@dataclass(frozen=True)
 class Prose:
-    """The author's Markdown, with x^a and x^(a + b) for powers. Never for users' names."""
+    """The author's Markdown, with tables and with LaTeX between dollars. Never for users' names."""
 
     source: str
     kind = "prose"
 
     @property
     def markdown(self) -> str:
-        return _raised(textwrap.dedent(self.source).strip())
+        return textwrap.dedent(self.source).strip()
 
     @property
     def html(self) -> Markup:
-        return Markup(MarkdownIt().render(self.markdown))
+        """With MathML, which browsers typeset by themselves."""
+        parser = MarkdownIt().enable("table").use(dollarmath_plugin, renderer=_typeset)
+        return Markup(parser.render(self.markdown))
 
 
-def _raised(text: str) -> str:
-    return re.sub(r"\^(?:\(([^()]*)\)|(\w))", lambda m: f"<sup>{m[1] or m[2]}</sup>", text)
+def _typeset(latex: str, options: dict[str, Any]) -> str:
+    return convert(latex, display="block" if options["display_mode"] else "inline")
 
 
 @dataclass(frozen=True)
@@ -107,7 +125,7 @@ class Figure:
         return small.getvalue()
 
 
-type Block = Heading | Text | Prose | Table | Figure
+type Block = Heading | Text | Code | Prose | Table | Figure
 
 
 def checked_path(path: str | os.PathLike[str]) -> Path:
@@ -159,18 +177,3 @@ def _plain(text: str) -> str:
     return re.sub(
         r"[\\`*\[\]<>|&$~#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(text).split())
     )
-
-
-def replace_files(contents: dict[Path, bytes]) -> None:
-    """Write every file beside its place, and only then move them in."""
-    drafts = {path: path.with_name(f".{path.name}.{uuid.uuid4().hex}") for path in contents}
-    try:
-        for path, draft in drafts.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(contents[path])
-        for path, draft in drafts.items():
-            draft.replace(path)
-    finally:
-        for draft in drafts.values():
-            if draft.exists():
-                draft.unlink()

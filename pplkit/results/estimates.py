@@ -1,17 +1,20 @@
 """What a sample shows of some elements of a quantity, and what it cannot show."""
 
+from functools import partial
+
 import numpy as np
 
 from pplkit.checks.accuracy import Moments
 from pplkit.density.predictions import growth
 from pplkit.geometry.poles import pole_counts
 from pplkit.geometry.tails import count_moments_of
-from pplkit.graph.node import Node
-from pplkit.graph.ops.draws import is_random
-from pplkit.graph.thresholds import margins
+from pplkit.graph.node import Node, const
+from pplkit.graph.ops.draws import inverted, is_random, standard_normal
+from pplkit.graph.ops.moves import restrict
+from pplkit.graph.ops.outcomes import conditional_moments
+from pplkit.graph.thresholds import has_steps, is_rounded, margins
 from pplkit.numerics.arrays import Array, evenly
 from pplkit.results.draws import Draws
-from pplkit.results.quantity import conditional_moments
 
 # A threshold is rare if fewer than this many of these many draws cross it.
 _FEW, _DRAWS = 25, 2048
@@ -29,6 +32,8 @@ def moment_counts(draws: Draws, node: Node, size: int, walks: bool) -> Array:
     """How many moments each element has, by its poles and, if it `walks`, the posterior's tails."""
     density, counts = draws.density, np.full(size, 2)
     for part, least in growth(node) if is_random(node) else [(node, 0)]:
+        if is_random(part := inverted([part], lambda size: const(1))[0]):  # a new group's effect
+            continue
         if draws.has_all:
             counts = np.minimum(counts, pole_counts(density, part, size, draws.free).clip(least))
         if walks and part.sources:
@@ -39,18 +44,30 @@ def moment_counts(draws: Draws, node: Node, size: int, walks: bool) -> Array:
 def hides_rare_values(draws: Draws, node: Node, found: Moments) -> Array:
     """The elements that turn large past some threshold in their graph that draws seldom cross."""
     density, size, rng = draws.density, found.mean.size, np.random.default_rng(0)
-    hidden, edges = np.zeros(size, bool), [] if is_random(node) else margins(node)
-    if not edges or not draws.has_all:
+    hidden = np.zeros(size, bool)
+    if len(conditional_moments(node)) > 1 or not (has_steps(node) and draws.has_all):
         return hidden
     draws = draws.resampled(_DRAWS, rng)
-    crossed = ((draws.evaluate([edge], edge.size)[0] > 0).sum(axis=0) for edge in edges)
-    if all((np.minimum(count, _DRAWS - count) >= _FEW).all() for count in crossed):
+    if not _has_rare_edge(draws, node, rng):
         return hidden
     points = density.free(draws.free)
     centre, whole = np.median(points, axis=0), density.target.discrete
     for factor in evenly(np.array([_SPREAD, _SPREAD_IF_FEW]), 1 + (size <= _FEW_ELEMENTS)):
         spread = centre + factor * (points - centre)
         spread = np.where(whole, np.round(spread), spread)
-        (values,) = Draws.at(density, spread).evaluate([node], size)
+        noisier = inverted([node], partial(_wide_noise, factor))
+        (values,) = Draws.at(density, spread).evaluate(noisier, size, rng)
         hidden |= (np.abs(values - found.mean) > _FAR * factor * found.scale(0)).any(axis=0)
+    for i in np.flatnonzero(hidden) if size > 1 else []:
+        hidden[i] = _has_rare_edge(draws, restrict(node, np.array([i])), rng)
     return hidden
+
+
+def _wide_noise(factor: float, size: int) -> Node:
+    return factor * standard_normal(size)
+
+
+def _has_rare_edge(draws: Draws, node: Node, rng: np.random.Generator) -> bool:
+    """Rounding always has one, just past the values that were drawn."""
+    crossed = ((draws.evaluate([x], x.size, rng)[0] > 0).sum(axis=0) for x in margins(node))
+    return is_rounded(node) or any((np.minimum(n, len(draws) - n) < _FEW).any() for n in crossed)

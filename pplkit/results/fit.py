@@ -1,9 +1,12 @@
 """The result of every fitting method."""
 
 import html
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,7 @@ import pandas as pd
 
 from pplkit.checks.verdict import Checks
 from pplkit.density.interface import MAX_DENSE
+from pplkit.density.model import PLACEHOLDER
 from pplkit.errors import InputError, PplkitError, TooLargeError
 from pplkit.numerics.arrays import Array
 from pplkit.numerics.normal import Normal
@@ -19,6 +23,11 @@ from pplkit.results.naming import Naming
 from pplkit.results.posterior import Posterior
 
 _ROWS_SHOWN = 20
+
+
+def _workflow(module: str) -> Any:
+    """The one import that points up: a fit's own methods call on the work that builds on fits."""
+    return import_module(f"pplkit.workflow.{module}")
 
 
 class UnknownVariableError(InputError, KeyError):
@@ -89,6 +98,11 @@ class Gaussian:
     @property
     def sd(self) -> Array:
         return self._normal.sd.copy()
+
+    @property
+    def root(self) -> Array:
+        """A matrix whose product with its transpose is `cov`."""
+        return self._with_matrices().full_root.copy()
 
     @property
     def cov(self) -> Array:
@@ -188,16 +202,30 @@ class Fit:
         return name in self.source.names
 
     def __reduce__(self) -> Any:
-        raise TypeError(
-            "A Fit cannot be pickled. Save fit.idata.to_netcdf(path), or pass on fit.idata."
-        )
+        return _workflow("storage").pickled(self)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write ArviZ's netCDF, which `load` reopens. Only a whole file replaces an old one."""
+        return _workflow("storage").save(self, path)
+
+    def plot(self, var_names: Sequence[str] | str | None = None) -> Any:
+        """A matplotlib figure: priors against posteriors, and forest plots for groups."""
+        return _workflow("results").plot(self, var_names)
+
+    def report(self, path: str | os.PathLike[str], title: str = "Results") -> Path:
+        """Write one page for a colleague, as self-contained HTML or, for ".md", as Markdown.
+
+        It has the model, the verdict, the summary, the plots, a predictive check and the
+        sensitivity to the prior. Returns the path.
+        """
+        return _workflow("results").report(self, path, title)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.var_names)
 
     @cached_property
     def idata(self) -> Any:
-        tree = self.source.idata(self.var_names)
+        tree = self.source.idata(self.var_names or (PLACEHOLDER,))
         attributes: dict[str, Any] = {
             "pplkit_method": self.method,
             "pplkit_trusted": int(self.trusted),  # netCDF has no booleans or dicts
@@ -217,22 +245,20 @@ class Fit:
 
         A mean and sd that hang on a tail too long to measure are NaN.
         """
-        return self._summary([var_names] if isinstance(var_names, str) else var_names)
+        return self.summary_of([var_names] if isinstance(var_names, str) else var_names)
 
-    def _summary(self, names: Sequence[str] | None, most: int | None = None) -> pd.DataFrame:
+    def summary_of(self, names: Sequence[str] | None, most: int | None = None) -> pd.DataFrame:
+        """The first `most` rows of the summary, without the work of the others."""
         frames = []
         for name in self.var_names if names is None else names:
-            marginal = self[name].quick().ravel()[:most]
-            quantiles = marginal.ppf([[0.05], [0.5], [0.95]])
-            columns = {"mean": marginal.mean(), "sd": marginal.std()}
+            table = self[name].ravel()[:most].summary()
+            table.index = pd.Index(self.naming.labels(name)[:most])
             if (corrected := self.source.linear_response(name)) is not None:
-                columns["sd_linear_response"] = corrected[:most]
-            columns |= dict(zip(("5%", "50%", "95%"), quantiles, strict=True))
-            labels = [self.naming.label(name, i) for i in range(marginal.shape[0])]
-            frames.append(pd.DataFrame(columns, labels))
-            if most is not None and (most := most - len(labels)) <= 0:
+                table.insert(2, "sd_linear_response", corrected[:most])
+            frames.append(table)
+            if most is not None and (most := most - len(table)) <= 0:
                 break
-        return pd.concat(frames)
+        return pd.concat(frames) if frames else pd.DataFrame()
 
     def _notes(self, rows: int) -> list[str]:
         shown = self.var_names[:_ROWS_SHOWN]
@@ -248,19 +274,19 @@ class Fit:
 
     def text(self, rows: int = _ROWS_SHOWN) -> str:
         """The verdict, the first rows of the summary, and how they were obtained."""
-        table = self._summary(None, rows).to_string(float_format="{:.5g}".format)
-        return "\n".join([self.verdict, table, *self._notes(rows)])
+        table = self.summary_of(None, rows).to_string(float_format="{:.5g}".format)
+        return "\n".join([self.verdict, *[table] * bool(self.var_names), *self._notes(rows)])
 
     def __repr__(self) -> str:
         return self.text()
 
     def _repr_html_(self) -> str:
         colour = "#1a7f37" if self.trusted else "#cf222e"
-        table = self._summary(None, _ROWS_SHOWN).to_html(float_format="{:.5g}".format)
+        table = self.summary_of(None, _ROWS_SHOWN).to_html(float_format="{:.5g}".format)
         return (
             f'<p style="color:{colour}"><strong>{html.escape(self.verdict)}</strong></p>{table}'
             f"<p>{'<br>'.join(map(html.escape, self._notes(_ROWS_SHOWN)))}</p>"
-            f"<details><summary>Checks</summary>{self.checks.table().to_html()}</details>"
+            f"<details><summary>Checks</summary>{self.checks._repr_html_()}</details>"
         )
 
 

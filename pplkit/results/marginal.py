@@ -1,10 +1,12 @@
 """The distribution of one variable, with SciPy's methods."""
 
+import html
 from collections.abc import Callable, Sequence
 from textwrap import shorten
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import ArrayLike
 
@@ -13,6 +15,8 @@ from pplkit.errors import InputError
 from pplkit.graph.lowering.tensor import Tensor, tensor
 from pplkit.numerics.arrays import Array
 from pplkit.numerics.laws import Law
+from pplkit.results.labels import indexed
+from pplkit.results.naming import labels_of
 from pplkit.results.quantity import Quantity
 from pplkit.results.refined import Refined
 
@@ -21,13 +25,18 @@ if TYPE_CHECKING:
 
 # The characters of a constant in the name of a function of it.
 _SHOWN = 20
+_ROWS_SHOWN = 20
+# The shortest interval is narrowed down this many times, among so many tries each time.
+_NARROWINGS, _TRIED = 4, 17
+# NumPy's functions, beyond its ufuncs, that marginals can be given to, and their arrays.
+_FUNCTIONS = {"sum": 1, "prod": 1, "cumsum": 1, "max": 1, "min": 1, "dot": 2, "clip": 3, "where": 3}
 
 
 class Marginal(NDArrayOperatorsMixin):
     """The marginal distribution of each element of a variable.
 
     Results are shaped like the variable, and arguments broadcast against that shape as they do
-    in SciPy. Index it, by position or by text coords, for some elements: ``fit["b"][0].sf(0)``. A
+    in SciPy. Index it, by position or by coords, for some elements: ``fit["b"][0].sf(0)``. A
     mean or sd that does not exist is infinite.
 
     Operators, NumPy's ufuncs, `sum` and `@` on marginals of one fit give another, which respects
@@ -37,6 +46,8 @@ class Marginal(NDArrayOperatorsMixin):
     ----------
     name : str
     shape : tuple of int
+    axes : list of pandas.Index
+        The labels along each axis.
     family : str
         Such as "Gamma", "mixture of Normal", "quadrature" or "draws".
     parameters : dict or None
@@ -48,31 +59,29 @@ class Marginal(NDArrayOperatorsMixin):
         name: str,
         law: Law,
         elements: Array,
-        axes: Sequence[Sequence[Any]] = (),
+        axes: Sequence[pd.Index] = (),
     ) -> None:
         self.name, self.law, self.elements = name, law, elements
-        self._axes = axes
+        self.axes = list(axes) or [pd.RangeIndex(size) for size in elements.shape]
         self.shape, self.family, self.discrete = elements.shape, law.family, law.discrete
 
     def __getitem__(self, index: Any) -> "Marginal":
-        keys = index if isinstance(index, tuple) else (index,)
-        places = tuple(
-            self._place(axis, key) if isinstance(key, str) else key for axis, key in enumerate(keys)
-        )
-        return Marginal(self.name, self.law, np.asarray(self.elements[places]))
+        places, axes = indexed(self.name, self.axes, index)
+        return Marginal(self.name, self.law, np.asarray(self.elements[places]), axes)
 
-    def _place(self, axis: int, label: str) -> int:
-        labels = [str(known) for known in self._axes[axis]] if axis < len(self._axes) else []
-        if label not in labels:
-            raise InputError(
-                f"Axis {axis} of {self.name} has no label {label!r}; it has {labels[:10]}."
-            )
-        return labels.index(label)
+    def sel(self, **labels: Any) -> "Marginal":
+        """By the labels of named dims. Unlike in an index, whole numbers are labels too."""
+        dims = [axis.name for axis in self.axes]
+        if unknown := [dim for dim in labels if dim not in dims]:
+            raise InputError(f"{self.name} has no dim {unknown[0]!r}; it has {dims}.")
+        keys = tuple(labels.get(dim, slice(None)) for dim in dims)
+        places, axes = indexed(self.name, self.axes, keys, by_label=True)
+        return Marginal(self.name, self.law, np.asarray(self.elements[places]), axes)
 
     def quick(self) -> "Marginal":
         """The same, with tails from the draws at hand and NaN for moments that they cannot show."""
         law = self.law.quick() if isinstance(self.law, Refined) else self.law
-        return Marginal(self.name, law, self.elements, self._axes)
+        return Marginal(self.name, law, self.elements, self.axes)
 
     def ravel(self) -> "Marginal":
         """The same marginals along one axis."""
@@ -139,6 +148,35 @@ class Marginal(NDArrayOperatorsMixin):
             raise InputError(f"confidence must lie between 0 and 1; got {confidence}.")
         return self.ppf((1 - confidence) / 2), self.ppf((1 + confidence) / 2)
 
+    def hdi(self, probability: float = 0.9) -> tuple[Any, Any]:
+        """The shortest interval that holds this share of the mass."""
+        if not 0 < probability < 1:
+            raise InputError(f"probability must lie between 0 and 1; got {probability}.")
+        flat = self.quick().ravel()
+        columns = np.arange(flat.shape[0])
+        low, high = np.zeros(columns.size), np.full(columns.size, 1 - probability)
+        for _ in range(_NARROWINGS):
+            below = np.linspace(low, high, _TRIED)
+            ends = flat.ppf(below), flat.ppf(np.minimum(below + probability, 1))
+            with np.errstate(invalid="ignore"):
+                best = np.nan_to_num(ends[1] - ends[0], nan=np.inf).argmin(axis=0)
+            low, high = (below[np.clip(best + step, 0, _TRIED - 1), columns] for step in (-1, 1))
+        first, last = (end[best, columns].reshape(self.shape)[()] for end in ends)
+        return first, last
+
+    def summary(self) -> pd.DataFrame:
+        """The mean, sd and 5%, 50% and 95% quantiles of each element, from the draws at hand.
+
+        A mean and sd that hang on a tail too long to measure are NaN.
+        """
+        flat = self.quick().ravel()
+        low, middle, high = flat.ppf([[0.05], [0.5], [0.95]])
+        columns = {"mean": flat.mean(), "sd": flat.std(), "5%": low, "50%": middle, "95%": high}
+        index = self.axes[0] if len(self.axes) == 1 else None
+        if len(self.axes) > 1:
+            index = pd.MultiIndex.from_product(self.axes)
+        return pd.DataFrame(columns, [self.name] if index is None else index)
+
     def rvs(self, size: int | tuple[int, ...] | None = None, random_state: Any = None) -> Any:
         """Draws of shape (*size, *shape), which keep the dependence between the elements."""
         lead = () if size is None else tuple(np.atleast_1d(size))
@@ -173,6 +211,15 @@ class Marginal(NDArrayOperatorsMixin):
         mean, sd = self.quick()._moments()[:, 0]
         return f"{self.name} ~ {self.describe()}: mean {mean:.4g}, sd {sd:.4g}"
 
+    def _repr_html_(self) -> str:
+        table = self.ravel()[:_ROWS_SHOWN].summary()
+        table.index = pd.Index(labels_of(self.name, self.axes)[:_ROWS_SHOWN])
+        hidden = self.elements.size - len(table)
+        note = f"{self.name} ~ {self.describe()}" + f"; {hidden:,} more rows in summary()" * (
+            hidden > 0
+        )
+        return f"{table.to_html(float_format='{:.5g}'.format)}<p>{html.escape(note)}</p>"
+
     # Functions of marginals
 
     __hash__ = object.__hash__
@@ -195,9 +242,22 @@ class Marginal(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         options.pop("out", None)  # as in `+=`, which makes a new marginal
-        if method != "__call__" or options:
+        if method != "__call__" or options or ufunc.nout > 1:
             raise InputError(f"{ufunc.__name__} can only be called plainly on marginals.")
         return self._applied(ufunc.__name__, operands)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        name = function.__name__
+        if name in ("shape", "ndim", "size"):
+            return function(self.elements, *args[1:], **options)
+        if name not in _FUNCTIONS:
+            raise InputError(
+                f"np.{name} cannot be applied to marginals; ufuncs and {', '.join(_FUNCTIONS)} "
+                "can. For the posterior mean or sd, call .mean() or .std()."
+            )
+        count = _FUNCTIONS[name]
+        given = dict(zip(["axis"], args[count:], strict=False))
+        return self._applied(name, args[:count], **given, **options)
 
     def sum(self, axis: int | tuple[int, ...] | None = None, out: None = None) -> "Marginal":
         """Of the elements, along some axes or all."""
@@ -207,7 +267,10 @@ class Marginal(NDArrayOperatorsMixin):
         source = self.source
         value, dtype = applied(function, [self._operand(x) for x in operands], **options)
         names = (x.name if isinstance(x, Marginal) else shorten(str(x), _SHOWN) for x in operands)
-        return source.marginal_of(Quantity(f"{function}({', '.join(names)})", value, dtype))
+        found = source.marginal_of(Quantity(f"{function}({', '.join(names)})", value, dtype))
+        alike = (x.axes for x in operands if isinstance(x, Marginal) and x.shape == found.shape)
+        found.axes = next(alike, found.axes)
+        return found
 
     def _operand(self, x: Any) -> tuple[Tensor, str]:
         if isinstance(x, Marginal):

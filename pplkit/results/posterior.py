@@ -15,14 +15,14 @@ from pplkit.cache import cached
 from pplkit.checks.accuracy import Moments
 from pplkit.density.model import Density
 from pplkit.graph.node import Node, work_of
-from pplkit.graph.ops.draws import FromScipy
 from pplkit.graph.ops.moves import Gather
+from pplkit.graph.ops.outcomes import Outcome
 from pplkit.numerics.arrays import Array
 from pplkit.numerics.laws import Law
 from pplkit.numerics.sampled import Tail
 from pplkit.results.draws import Draws
 from pplkit.results.marginal import Marginal
-from pplkit.results.naming import Naming
+from pplkit.results.naming import Naming, as_index
 from pplkit.results.quantity import Quantity
 from pplkit.results.refined import Refined
 from pplkit.structure.collapse import Collapsed
@@ -135,7 +135,7 @@ class Posterior:
     def simulated(self, quantity: Quantity, count: int, room: float) -> tuple[Array, Array | None]:
         """Draws of a prediction and their weights, repeating the sample if that is cheap."""
         sample, value = self.sample, quantity.value
-        if isinstance(value.node.op, FromScipy):
+        if isinstance(value.node.op, Outcome):
             repeats = max(1, int(min(count, room / value.size)) // len(sample))
             sample = sample.rows(np.tile(np.arange(len(sample)), repeats))
         elif len(sample) > DEFAULT_DRAWS:
@@ -237,5 +237,5 @@ class Posterior:
             name: [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(dims)]
             for name, dims in self.naming.dims.items()
         }
-        coords = {dim: list(values) for dim, values in self.naming.coords.items()}
+        coords = {dim: as_index(values, dim) for dim, values in self.naming.coords.items()}
         return {"dims": dims, "coords": coords, "sample_dims": ["chain", "draw"]}

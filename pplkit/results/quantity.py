@@ -9,8 +9,7 @@ from pplkit.checks.accuracy import LABEL_SD, Columns
 from pplkit.density.model import Density, is_indicator
 from pplkit.graph.lowering.tensor import Tensor
 from pplkit.graph.node import Node
-from pplkit.graph.ops.draws import FromScipy
-from pplkit.graph.ops.moves import restrict
+from pplkit.graph.ops.outcomes import elements_of
 from pplkit.numerics.arrays import Array
 
 # A discrete quantity with more elements than this is a vector of labels.
@@ -54,13 +53,4 @@ class Quantity:
 
     def part(self, elements: Array) -> Node:
         """Some elements alone. Those of a prediction are drawn anew."""
-        node = self.value.node
-        if isinstance(node.op, FromScipy):
-            return node.op(elements.size, *(restrict(arg, elements) for arg in node.args))
-        return restrict(node, elements)
-
-
-def conditional_moments(node: Node) -> list[Node]:
-    """A prediction's mean and variance given the variables, which beat its draws; else itself."""
-    op = node.op
-    return [op.mean(*node.args), op.variance(*node.args)] if isinstance(op, FromScipy) else [node]
+        return elements_of(self.value.node, elements)

@@ -12,15 +12,17 @@ import numpy as np
 
 from pplkit.cache import cached
 from pplkit.checks.accuracy import Errors, Moments, is_long_tailed, noise_limit, noise_of
+from pplkit.checks.verdict import ENDS
 from pplkit.errors import NotApplicableError, UntrustedFitWarning
 from pplkit.graph.node import Node
 from pplkit.graph.ops.draws import is_random
+from pplkit.graph.ops.outcomes import conditional_moments
 from pplkit.numerics.arrays import Array, blocks, weighted_moments
-from pplkit.numerics.laws import Law, or_infinite
+from pplkit.numerics.laws import NUDGE, Law, or_infinite
 from pplkit.numerics.sampled import Sampled, Tail
 from pplkit.results.draws import Draws
 from pplkit.results.estimates import estimated, hides_rare_values, moment_counts
-from pplkit.results.quantity import Quantity, conditional_moments
+from pplkit.results.quantity import Quantity
 from pplkit.results.tails import MAX_TILTED, Asked, better_tails, groups
 
 if TYPE_CHECKING:
@@ -28,6 +30,10 @@ if TYPE_CHECKING:
 
 # Elements that are worked out together.
 _TOGETHER = 256
+# The most elements that a table or a figure waits to have sampled towards.
+_FEW_TILTED = 8
+# The quantiles between `ENDS` have their own promise, so they are refined only below this work.
+_CHEAP = 500
 # Predictive draws are repeated over the posterior's until there are about this many, room allowing.
 _PREDICTIVE_DRAWS, _ROOM = 16_000, 4_000_000
 
@@ -56,6 +62,7 @@ class Refined(Law):
         self.family, self.discrete = self.own.family, self.own.discrete
         self.parameters, size = self.own.parameters, quantity.value.size
         self._moments, self._is_known = np.empty((2, size)), np.zeros(size, bool)
+        self._is_undefined, self._is_long = np.zeros((2, size), bool)
         self._is_audited = self._was_checked.copy()
 
     def quick(self) -> Refined:
@@ -92,17 +99,27 @@ class Refined(Law):
         pending = wanted[~self._is_known[wanted]]
         chunks = (pending[at : at + _TOGETHER] for at in range(0, pending.size, _TOGETHER))
         hard = np.concatenate([pending[:0], *map(self._work_out, chunks)])
-        if hard.size <= MAX_TILTED:
+        if hard.size <= (_FEW_TILTED if self.is_quick else MAX_TILTED):
             for element in hard:
                 self._by_tilting(element)
-        failed = wanted[np.isnan(self._moments[1, wanted])]
-        if failed.size and not self.is_quick:
-            remedy = "Read fewer elements at once" if hard.size > MAX_TILTED else "Take its log"
+        if not self.is_quick:
+            self._require_sound(wanted, hard.size > MAX_TILTED)
+        return self._moments[:, i]
+
+    def _require_sound(self, wanted: Array, is_too_many: bool) -> None:
+        if (undefined := wanted[self._is_undefined[wanted]]).size:
+            raise NotApplicableError(
+                f"{self._label(undefined[0])} is NaN on part of the posterior, so it has no mean."
+            )
+        if self.source.reference is not None and (long := wanted[self._is_long[wanted]]).size:
+            message = f"Not reliable: the sd of {self._label(long[0])} hangs on a few draws"
+            warnings.warn(f"{message}; use pk.fit.", UntrustedFitWarning, 5)
+        if (failed := wanted[np.isnan(self._moments[1, wanted])]).size:
+            remedy = "Read fewer elements at once" if is_too_many else "Take its log"
             raise NotApplicableError(
                 f"The mean and sd of {self._label(failed[0])} hang on a tail too long to measure. "
                 f"{remedy}, or use its quantiles."
             )
-        return self._moments[:, i]
 
     @cached_property
     def _own_moments(self) -> Array:
@@ -130,17 +147,24 @@ class Refined(Law):
             sample = self.source.larger(sample, growth, node) if left.size else None
         moments[:, left] = np.nan
         self._moments[:, elements] = np.where(counts <= np.array([[0], [1]]), np.inf, moments)
+        self._mark_undefined(elements[np.isinf(moments[0]) & (counts == 2)])
         self._is_known[np.delete(elements, left)] = True
         return elements[left]
+
+    def _mark_undefined(self, elements: Array) -> None:
+        if elements.size and isinstance(self.own, Sampled):
+            values = self.own.fetch(elements)
+            found = elements[np.isnan(values).any(axis=0) & ~np.isinf(values).any(axis=0)]
+            self._is_undefined[found], self._moments[:, found] = True, np.nan
 
     def _from_sample(self, sample: Draws, elements: Array) -> tuple[Array, Array]:
         """Their moments, and how many times as many draws each needs."""
         source, quantity, node = self.source, self.quantity, self.quantity.part(elements)
         is_stored = self._was_checked.any() and quantity.name in sample.values
         if is_stored or (source.is_approximate and not is_random(node)):
-            moments = np.array(
-                weighted_moments(sample.law(quantity).fetch(elements), sample.weights)
-            )
+            values = sample.law(quantity).fetch(elements)
+            moments = np.array(weighted_moments(values, sample.weights))
+            self._is_long[elements] = not is_stored and is_long_tailed(values, sample.weights)
             return or_infinite(moments), np.zeros(elements.size)
         is_drawn = is_random(node) and len(conditional_moments(node)) == 1
         if is_drawn and sample is source.sample and isinstance(self.own, Sampled):
@@ -206,7 +230,9 @@ class Refined(Law):
     def ppf(self, q: Array, i: Array) -> Array:
         out, small = self.own.ppf(q, i), np.minimum(q, 1 - q)
         sides = np.where(q < 0.5, -1, 1)
-        for rows, side, tail in self._tails(i, sides, np.where(small > 0, small, np.nan)):
+        is_cheap = self.source.density.target.work < _CHEAP
+        is_tail = (small > 0) & (is_cheap | (small < ENDS[0] - NUDGE))
+        for rows, side, tail in self._tails(i, sides, np.where(is_tail, small, np.nan)):
             out[rows] = side * tail.point(small[rows])
         return out
 

@@ -12,6 +12,7 @@ import xarray as xr
 from pplkit.checks.accuracy import STAND_INS, Errors, Moments, not_measured
 from pplkit.checks.mcmc import divergence_check, mcmc_checks
 from pplkit.checks.verdict import ENDS_SLACK, TOLERANCE, Check
+from pplkit.density.bambi import with_helpers
 from pplkit.errors import InputError
 from pplkit.geometry.poles import without_poles
 from pplkit.geometry.tails import count_moments
@@ -96,14 +97,8 @@ def as_tree(idata: Any, seed: int) -> Any:
     return idata
 
 
-def _read(run: Run, posterior: Any) -> Draws:
-    """Every free variable, and the Deterministics that were given."""
-    for v in run.density.variables:
-        if v.name not in posterior:
-            raise InputError(
-                f"The posterior has no draws of {v.name}. It has: "
-                f"{', '.join(map(str, posterior.data_vars))}."
-            )
+def read_draws(run: Run, posterior: Any) -> Draws:
+    """Of the model's variables and Deterministics, those that were given."""
     values: Values = {}
     for name in filter(posterior.__contains__, run.density.promised):
         array, shape = posterior[name], run.naming.shapes[name]
@@ -157,7 +152,12 @@ def _deterministic_checks(run: Run, draws: Draws) -> list[Check]:
 
 def run_check(run: Run, idata: Any, budget: float | None = DEFAULT_BUDGET) -> Fit:
     density, tree = run.density, as_tree(idata, run.seed())
-    draws = _read(run, tree["posterior"].to_dataset())
+    draws = read_draws(run, with_helpers(run.model, tree["posterior"].to_dataset()))
+    if missing := [v.name for v in density.variables if v.name not in draws.values]:
+        raise InputError(
+            f"The posterior has no draws of {missing[0]}. It has: "
+            f"{', '.join(map(str, tree['posterior'].data_vars))}."
+        )
     run.clock.lap("compile")
     counts = without_poles(density, count_moments(density), draws.free)
     columns, values = run.columns(counts), draws.promised()

@@ -11,24 +11,20 @@ import numpy as np
 import pymc as pm
 
 from pplkit.clock import check_time, progress
-from pplkit.errors import InputError, NotApplicableError, PplkitError
+from pplkit.errors import InputError, NotApplicableError
 from pplkit.geometry.tails import count_moments
 from pplkit.methods.registry import METHODS, NAMED
 from pplkit.methods.run import Names, Run, Seed, with_fallback
-from pplkit.numerics.arrays import Array, affordable
+from pplkit.numerics.arrays import Array
 from pplkit.results.comparison import Measurements
 from pplkit.results.fit import Fit, NoTrustedFitError
 from pplkit.workflow.check import run_check
 from pplkit.workflow.fit import method_named
 from pplkit.workflow.measure import error_table
-from pplkit.workflow.predict import replicates
+from pplkit.workflow.predict import replicated_data
 
 if TYPE_CHECKING:
     from pplkit.report.page import Block
-
-
-# The observed variables that a report replicates, and the numbers and the limits on the replicates.
-_REPLICATED, _ROOM, _REPLICATES = 3, 1e7, (20, 200)
 
 
 class Comparison(Measurements):
@@ -62,23 +58,10 @@ class Comparison(Measurements):
         """The best fit's name, and some observed variables with replicates of each."""
         usable = [
             name
-            for name in sorted(self.fits, key=lambda n: not self.fits[n].trusted)
-            if name not in METHODS or METHODS[name].in_support
+            for name, fit in sorted(self.fits.items(), key=lambda item: not item[1].trusted)
+            if fit.method not in METHODS or METHODS[fit.method].in_support
         ]
-        if not usable:
-            return "", {}
-        source, rng, found = self.fits[usable[0]].source, np.random.default_rng(0), {}
-        for rv, value in list(source.density.observed.items())[:_REPLICATED]:
-            try:
-                free = source.draws.require_all("A predictive check").free
-                rows = rng.choice(len(free[0]), affordable(_ROOM, value.size, *_REPLICATES))
-                found[rv.name] = (
-                    value.ravel(),
-                    replicates(source.density, rv, [v[rows] for v in free], rng),
-                )
-            except PplkitError:  # a likelihood with no sampler has no predictive check
-                continue
-        return usable[0], {name: pair for name, pair in found.items() if pair[0].size}
+        return (usable[0], replicated_data(self.fits[usable[0]])) if usable else ("", {})
 
 
 def compare(

@@ -1,7 +1,7 @@
-"""Priors from beliefs: a centre and one tail probability."""
+"""Priors from beliefs: a centre and one tail probability, or an interval."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -58,9 +58,10 @@ def elicit(
     median: float | None = None,
     above: float | None = None,
     below: float | None = None,
+    interval: Sequence[float] | None = None,
     probability: float,
 ) -> Any:
-    """The member of a family with a given centre and tail probability.
+    """The member of a family with a given centre and tail probability, or a given interval.
 
     Parameters
     ----------
@@ -71,6 +72,9 @@ def elicit(
         Give one.
     above, below : float
         Give one: the value that the variable exceeds, or falls short of, with `probability`.
+    interval : pair of float
+        In place of all those: the ends between which it lies with `probability`. The rest is
+        split evenly between the two tails.
     probability : float
 
     Returns
@@ -103,57 +107,75 @@ def elicit(
         raise InputError(
             f"Cannot elicit the family {given!r}. Choose from: {', '.join(_FAMILIES)}."
         )
-    kind, centre = _one_of(mean=mean, median=median)
-    side, edge = _one_of(above=above, below=below)
     _, probability = _one_of(probability=probability)
-    chosen = _FAMILIES[name]
-    low, high = chosen.support
     if not 0 < probability < 1:
         raise InputError(f"probability must lie strictly between 0 and 1; got {probability}.")
-    if not (low < centre < high and low < edge < high) or edge == centre:
+    if interval is None:
+        kind, centre = _one_of(mean=mean, median=median)
+        side, edge = _one_of(above=above, below=below)
+        return _member(name, kind, centre, None if kind == "mean" else 0.5, side, edge, probability)
+    if any(value is not None for value in (mean, median, above, below)):
+        raise InputError("An interval and its probability fix the prior: give nothing else.")
+    if np.shape(interval) != (2,):
+        raise InputError(f"interval must be a pair of numbers; got {interval!r:.60}.")
+    low, high = sorted(_one_of(interval=end)[1] for end in interval)
+    tail = (1 - probability) / 2
+    return _member(name, "lower end", low, tail, "above", high, tail)
+
+
+def _member(
+    name: str, kind: str, at: float, level: float | None, side: str, edge: float, tail: float
+) -> Any:
+    """With its quantile of that `level`, or else its mean, `at` a value, and that `tail`."""
+    chosen = _FAMILIES[name]
+    low, high = chosen.support
+    if not (low < at < high and low < edge < high) or edge == at:
         raise InputError(
             f"A {name} needs its {kind} and its tail point to differ and to lie in ({low:g}, "
-            f"{high:g}); got {centre:g} and {edge:g}."
+            f"{high:g}); got {at:g} and {edge:g}."
         )
+
+    def anchor(place: float, spread: float) -> float:
+        law = chosen.build(place, spread)
+        return law.mean() if level is None else law.ppf(level)
 
     def place(spread: float) -> float:
         if chosen.support == _POSITIVE:
-            return centre / getattr(chosen.build(1, spread), kind)()
-        if name == "Beta" and kind == "median":
-            return optimize.brentq(
-                lambda m: stats.beta.cdf(centre, m / spread**2, (1 - m) / spread**2) - 0.5,
-                1e-15,
-                1 - 1e-15,
-                xtol=1e-15,
-            )
-        return centre
+            return at / anchor(1, spread)
+        if chosen.support == _LINE:
+            return at - anchor(0, spread)
+        if level is None:
+            return at
+        return optimize.brentq(
+            lambda m: stats.beta.cdf(at, m / spread**2, (1 - m) / spread**2) - level,
+            1e-15,
+            1 - 1e-15,
+            xtol=1e-15,
+        )
 
     def miss(spread: float) -> float:
         law = chosen.build(place(spread), spread)
-        return float(law.sf(edge) if side == "above" else law.cdf(edge)) - probability
+        return float(law.sf(edge) if side == "above" else law.cdf(edge)) - tail
 
-    spreads = _SPREADS * (1e3 * abs(edge - centre) if chosen.support == _LINE else 1)
+    spreads = _SPREADS * (1e3 * abs(edge - at) if chosen.support == _LINE else 1)
     with np.errstate(all="ignore"):
         misses = [miss(spreads[0])]
         for lower, upper in pairwise(spreads):
             misses.append(miss(upper))
             if misses[-2] * misses[-1] <= 0:
                 spread = optimize.brentq(miss, lower, upper, xtol=1e-300, rtol=1e-14)
-                found = getattr(chosen.build(place(spread), spread), kind)()
-                if abs(miss(spread)) < 1e-7 * probability and abs(found - centre) <= 1e-7 * abs(
-                    edge - centre
-                ):
+                gap = anchor(place(spread), spread) - at
+                if abs(miss(spread)) < 1e-7 * tail and abs(gap) <= 1e-7 * abs(edge - at):
                     import preliz
 
                     return getattr(preliz, name)(*chosen.preliz(place(spread), spread))
-    reach = np.array(misses)[np.isfinite(misses)] + probability
-    hint = (
-        "it has no mean, so give a median"
-        if name == "Cauchy" and kind == "mean"
-        else f"that probability can only be between about {reach.min():.2g} and {reach.max():.2g}"
-    )
+    if name == "Cauchy" and level is None:
+        hint = "it has no mean, so give a median"
+    else:
+        reach = np.array(misses)[np.isfinite(misses)] + tail
+        hint = f"that probability can only be between about {reach.min():.2g} and {reach.max():.2g}"
     raise InputError(
-        f"No {name} has {kind} {centre:g} and probability {probability:g} {side} {edge:g}: {hint}."
+        f"No {name} has {kind} {at:g} and probability {tail:g} {side} {edge:g}: {hint}."
     )
 
 

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from multiprocessing.reduction import ForkingPickler
 from time import perf_counter
 
+import cloudpickle
 import numpy as np
 import pymc as pm
 
@@ -16,6 +18,9 @@ from pplkit.methods.run import Names, Run, Seed
 from pplkit.numerics.arrays import TINY
 from pplkit.results.fit import Attempt, Fit, NoTrustedFitError
 from pplkit.workflow.plan import Route, first_routes, later_routes
+
+# PyMC's models do not pickle plainly, so a process pool could not be sent one.
+ForkingPickler.register(pm.Model, lambda model: (cloudpickle.loads, (cloudpickle.dumps(model),)))
 
 DEFAULT_BUDGET = 600.0
 # A route may take this share of the time that is left, if another comes after it.

@@ -1,4 +1,4 @@
-"""Check new values for a model's `pm.Data`, and work out the shape that they give a prediction."""
+"""Check new values for a model's `pm.Data`, and give a prediction its shape and its labels."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,35 @@ from pplkit.density.model import Density
 from pplkit.density.simulate import data_behind
 from pplkit.errors import DataError, InputError
 from pplkit.numerics.arrays import Array
+from pplkit.results.fit import Fit
+from pplkit.results.marginal import Marginal
+from pplkit.results.naming import as_index
 from pplkit.results.posterior import Posterior
+
+
+def source_of(fit: Fit) -> Posterior:
+    if not isinstance(fit, Fit):
+        raise InputError(
+            f"Expected a Fit; got a {type(fit).__name__}. Use pk.fit on a model, pk.check on "
+            "draws, or pk.prior_predictive."
+        )
+    return fit.source
+
+
+def labelled(found: Marginal, axes: list[pd.Index], coords: Mapping[str, Any] | None) -> Marginal:
+    """With `coords` in place of those `axes`: each by its dim's name, or on the first with none."""
+    if not isinstance(coords, Mapping | None):
+        raise InputError(f"coords must map dims to labels; got a {type(coords).__name__}.")
+    for dim, labels in (coords or {}).items():
+        names = [axis.name for axis in axes]
+        if dim not in names and None not in names:
+            raise InputError(f"{found.name} has no dim {dim!r}; it has {names}.")
+        axis, index = names.index(dim if dim in names else None), as_index(labels, dim)
+        if len(index) != found.shape[axis]:
+            raise InputError(f"{dim} needs {found.shape[axis]} labels; got {len(index)}.")
+        axes[axis] = index
+    found.axes = axes
+    return found
 
 
 def new_data(source: Posterior, data: Mapping[str, Any]) -> dict[Any, Array]:

@@ -1,20 +1,24 @@
 """Predictive distributions, and the groups of `idata` that ArviZ's model checks need."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 
 from pplkit.checks.accuracy import independent_noise, noise_check
 from pplkit.checks.verdict import Check
+from pplkit.density.bambi import is_bambi
+from pplkit.density.bambi_rows import at_new_rows
 from pplkit.density.model import Density
 from pplkit.density.predictions import before_masking, is_series, prediction
 from pplkit.density.prior import improper, prior_draws
 from pplkit.density.simulate import parameters, simulate, whole
 from pplkit.density.variable import family_of
-from pplkit.errors import DataError, InputError, NotApplicableError, TooLargeError
+from pplkit.errors import DataError, InputError, NotApplicableError, PplkitError, TooLargeError
 from pplkit.geometry.poles import without_poles
 from pplkit.geometry.tails import count_moments
 from pplkit.graph.lowering.tensor import Tensor, broadcast
@@ -22,26 +26,40 @@ from pplkit.graph.ops.draws import is_random
 from pplkit.methods.drawing import until_passed
 from pplkit.methods.registry import METHODS
 from pplkit.methods.run import DEFAULT_DRAWS, MAX_STORED, Run, Seed, generator, with_fallback
-from pplkit.numerics.arrays import Array
+from pplkit.numerics.arrays import Array, affordable
 from pplkit.numerics.laws import Law
 from pplkit.results.draws import Draws
 from pplkit.results.fit import Fit
 from pplkit.results.marginal import Marginal
+from pplkit.results.naming import as_index
 from pplkit.results.posterior import Posterior
 from pplkit.results.quantity import Quantity
 from pplkit.structure.factors import named_parameters
+from pplkit.structure.lengthening import (
+    Plan,
+    lengthened,
+    of_each_group,
+    time_axis,
+    unseen_groups,
+    with_parents,
+)
 from pplkit.structure.predictive import FAMILIES, compound
 from pplkit.workflow.fit import run_fit
-from pplkit.workflow.new_data import new_data, new_shape
+from pplkit.workflow.new_data import labelled, new_data, new_shape, source_of
 
 # The most numbers in draws from a prior.
 _ROOM, _REMEDY = 2e7, "give the widest priors lighter tails"
+_LAST_DIGITS = 1e-10
+# The observed variables that a report replicates, and the limits on the replicates of each.
+_REPLICATED, _REPLICATES = 3, (20, 400)
 
 
 def predictive(
     fit: Fit,
     name: str | None = None,
     data: Mapping[str, Any] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    new_levels: bool = False,
     *,
     random_seed: Seed = 0,
 ) -> Marginal:
@@ -57,34 +75,49 @@ def predictive(
         An observed variable or a Deterministic. It may be left out if only one is observed.
     data : dict or DataFrame, optional
         New values for `pm.Data`, by name, with any number of rows. The model's are not touched.
+        For a Bambi model, rows like those of its own data.
+    coords : dict, optional
+        Labels for the new rows, by dim. By default, the index of a pandas object in `data`.
+    new_levels : bool
+        Whether an index past the fitted groups is a new group. Each is drawn once from their
+        population, and its rows share that draw.
     random_seed : int or Generator, optional
 
     Returns
     -------
     Marginal
-        With one element for each observation, or for each new row.
+        With one element for each observation, or for each new row. A new row of a censored
+        outcome is censored only by bounds that are in `data`, or are the same for all rows.
 
     References
     ----------
     Gelman et al. (2013). Bayesian Data Analysis, section 1.3.
     """
-    source = _source(fit)
+    source = source_of(fit)
+    data = {} if data is None else data
+    if random_seed != 0:
+        source = dataclasses.replace(source, seed=int(generator(random_seed).integers(2**63)))
     density = source.density
-    new = new_data(source, {} if data is None else data)
-    rv = _predicted(density, name, bool(new))
-    old_shape = (
-        density.observed[rv].shape if rv in density.observed else source.naming.shapes[rv.name]
-    )
+    rv = _predicted(density, name, len(data) > 0 if isinstance(data, Sized) else True)
+    shape = density.observed[rv].shape if rv in density.observed else source.naming.shapes[rv.name]
+    axes = source.naming.axes(rv.name, shape)
     if (unmasked := before_masking(density, rv)) is not None:
         rv = unmasked
-    if new and rv not in density.graphs.deterministics and is_series(rv):
+    new: dict[Any, Any]
+    if is_bambi(source.model) and len(data):
+        new, rows = at_new_rows(source.model, density, data, new_levels)
+        shape = (rows, *shape[1:])
+    else:
+        new = new_data(source, data)
+        shape = new_shape(density, rv, shape, new)
+        new = _with_new_groups(density, rv, new, new_levels)
+    if new and is_series(rv):
         raise InputError(
-            f"{rv.name} is a series, which new data would start afresh and not continue. To "
-            "continue it, add the future steps to the model as free variables."
+            f"{rv.name} is a series, which new data would start afresh. To continue it, use "
+            "pk.forecast."
         )
-    shape = new_shape(density, rv, old_shape, new)
     try:
-        return _marginal(source, rv, new, shape)
+        found = _marginal(source, rv, new, shape)
     except (ValueError, IndexError) as error:
         if isinstance(error, InputError):
             raise
@@ -93,9 +126,46 @@ def predictive(
         )
         raise DataError(
             f"{rv.name} cannot be predicted{f' from {given}' if given else ''}: a value is "
-            "impossible, or a "
-            f"length is tied to that of a parameter ({error})."
+            f"impossible, or a length is tied to that of a parameter ({error})."
         ) from error
+    return labelled(found, _new_axes(axes, found.shape, data), coords)
+
+
+def _with_new_groups(
+    density: Density, rv: Any, new: dict[Any, Any], new_levels: bool
+) -> dict[Any, Any]:
+    plan: Plan = {}
+    for unseen in unseen_groups(density, rv, new):
+        count = unseen.table.shape[unseen.axis]
+        found = list(of_each_group(density, unseen.table, unseen.axis))
+        if any(time_axis(v.rv) == axis for v, axis in found):
+            raise DataError(f"The new {unseen.data} goes past the series' end. Use pk.forecast.")
+        if not (new_levels and found):
+            raise DataError(
+                f"The new {unseen.data} holds {count + unseen.count - 1}, but only {count} groups "
+                "were fitted, from 0. "
+                + (
+                    "Pass new_levels=True to draw new ones."
+                    if found
+                    else "They have no population."
+                )
+            )
+        _require_room(DEFAULT_DRAWS, unseen.count)
+        plan |= {v: (axis, max(unseen.count, plan.get(v, (0, 0))[1])) for v, axis in found}
+    return lengthened(density, with_parents(density, plan), new)
+
+
+def _new_axes(old: list[pd.Index], shape: tuple[int, ...], data: Any) -> list[pd.Index]:
+    """New rows have the index of the pandas objects that gave them, and not the old labels."""
+    axes = [
+        axis if len(axis) == size and (i or not len(data)) else pd.RangeIndex(size, name=axis.name)
+        for i, (axis, size) in enumerate(zip(old, shape, strict=True))
+    ]
+    for _, given in data.items():
+        if isinstance(given, pd.Series | pd.DataFrame) and shape[:1] == (len(given),):
+            is_reordered = set(given.index) == set(old[0]) and old[0].inferred_type == "string"
+            axes[0] = old[0] if is_reordered else as_index(given.index, old[0].name)
+    return axes
 
 
 def prior_predictive(
@@ -166,6 +236,7 @@ def extend(
     *,
     log_likelihood: bool = True,
     posterior_predictive: bool = True,
+    log_prior: bool = True,
     random_seed: Seed = 0,
 ) -> Fit:
     """The same fit, with what `az.loo`, `az.compare` and predictive plots need in its `idata`.
@@ -177,24 +248,31 @@ def extend(
         Add the log likelihood of each observation at each draw.
     posterior_predictive : bool
         Add a replicate of the data for each draw.
+    log_prior : bool
+        Add the log prior of each free variable at each draw, for `az.psense_summary`.
     random_seed : int or Generator, optional
 
     Returns
     -------
     Fit
     """
-    source, rng = _source(fit), generator(random_seed)
+    source, rng = source_of(fit), generator(random_seed)
     density, draws = source.density, source.draws.require_all("extend")
     if not density.observed:
         raise InputError("The model has no observed variable.")
     _require_room(len(draws), sum(value.size for value in density.observed.values()))
     lead, groups = (draws.chains, len(draws) // draws.chains), dict(source.groups)
-    if log_likelihood:
-        terms = [term for term in density.terms if term.rv in density.observed]
+
+    def of_terms(rvs: Any) -> dict[str, Array]:
+        terms = [term for term in density.terms if term.rv in rvs]
         found = density.program([(term.rows.node, term.rows.size) for term in terms])(*draws.free)
-        groups["log_likelihood"] = {
-            t.name: x.reshape(lead + t.rows.shape) for t, x in zip(terms, found, strict=True)
-        }
+        return {t.name: x.reshape(lead + t.rows.shape) for t, x in zip(terms, found, strict=True)}
+
+    if log_likelihood:
+        groups["log_likelihood"] = of_terms(density.observed)
+    if log_prior:
+        found = of_terms(density.graphs.free)
+        groups["log_prior"] = {name: untied(x, rng) for name, x in found.items()}
     if posterior_predictive:
         groups["posterior_predictive"] = {
             rv.name: replicates(density, rv, draws.free, rng)
@@ -203,6 +281,12 @@ def extend(
             for rv, value in density.observed.items()
         }
     return dataclasses.replace(fit, source=dataclasses.replace(source, groups=groups))
+
+
+def untied(log_prior: Array, rng: np.random.Generator) -> Array:
+    """ArviZ cannot smooth equal weights, so a flat prior gets noise in its last digits."""
+    is_flat = np.ptp(log_prior, axis=(0, 1)) == 0
+    return log_prior + is_flat * _LAST_DIGITS * rng.standard_normal(log_prior.shape)
 
 
 def replicates(density: Density, rv: Any, values: list[Array], rng: np.random.Generator) -> Array:
@@ -216,13 +300,18 @@ def replicates(density: Density, rv: Any, values: list[Array], rng: np.random.Ge
         ) from error
 
 
-def _source(fit: Fit) -> Posterior:
-    if not isinstance(fit, Fit):
-        raise InputError(
-            f"Expected a Fit; got a {type(fit).__name__}. Use pk.fit on a model, pk.check on "
-            "draws, or pk.prior_predictive."
-        )
-    return fit.source
+def replicated_data(fit: Fit) -> dict[str, tuple[Array, Array]]:
+    """Some observed variables, flat, each with rows of replicates."""
+    source, rng, found = fit.source, np.random.default_rng(0), {}
+    for rv, value in list(source.density.observed.items())[:_REPLICATED]:
+        with suppress(PplkitError):  # a likelihood with no sampler has no predictive check
+            free = source.draws.require_all("A predictive check").free
+            rows = rng.choice(len(free[0]), affordable(_ROOM / 2, value.size, *_REPLICATES))
+            found[rv.name] = (
+                value.ravel(),
+                replicates(source.density, rv, [v[rows] for v in free], rng),
+            )
+    return {name: pair for name, pair in found.items() if pair[0].size}
 
 
 def _require_room(rows: int, size: int) -> None:
@@ -248,16 +337,17 @@ def _predicted(density: Density, name: str | None, has_new_data: bool) -> Any:
 
 
 def _marginal(
-    source: Posterior, variable: Any, new: dict[Any, Array], shape: tuple[int, ...]
+    source: Posterior, variable: Any, new: dict[Any, Any], shape: tuple[int, ...]
 ) -> Marginal:
     density, law = source.density, None
+    is_plain = not any(isinstance(value, Tensor) for value in new.values())
     if variable in density.graphs.deterministics:
-        node = broadcast(density.lowering(new)(density.graphs.stable[variable]), shape)
+        value = density.lowering(new)(density.graphs.stable[variable] if is_plain else variable)
+        shape = shape if is_plain else value.shape
+        node = broadcast(value, shape)
     else:
-        node, law = (
-            prediction(density, variable, shape, new),
-            _analytic(source, variable, new, shape),
-        )
+        node = prediction(density, variable, shape, new, np.arange(np.prod(shape, dtype=int)))
+        law = _analytic(source, variable, new, shape) if is_plain else None
     if law is None:
         draws = source.sample.require_all("Prediction")
         if is_random(node):

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 
+from pplkit.checks.verdict import PROMISE
 from pplkit.clock import check_time, progress
 from pplkit.density.model import Density
 from pplkit.errors import (
@@ -55,19 +57,9 @@ class Steps:
         """
         from pplkit.report.figures import steps_figure
 
-        end = max(self.fits)
-        last = self.fits[end]
-        names = (
-            [var_names]
-            if isinstance(var_names, str)
-            else var_names or sorted(last, key=last.naming.size)
-        )
-        elements = [(name, i) for name in names for i in range(last[name].ravel().shape[0])]
         panels = {
-            last.naming.label(name, i): {
-                seen: fit[name].quick().ravel()[i] for seen, fit in self.fits.items()
-            }
-            for name, i in elements[: 11 if var_names else 5]
+            label: {seen: fit[name].quick().ravel()[i] for seen, fit in self.fits.items()}
+            for label, (name, i) in self._elements(var_names).items()
         }
         # One row for all steps: in a regression each row has a predictive of its own.
         found = {
@@ -76,11 +68,29 @@ class Steps:
         }
         return steps_figure(panels | {f"a new {self.observed}": found})
 
+    def _elements(self, var_names: Sequence[str] | str | None) -> dict[str, tuple[str, int]]:
+        """Those to show, by label."""
+        last = self.fits[max(self.fits)]
+        given = [var_names] if isinstance(var_names, str) else var_names
+        names = given or sorted(last, key=last.naming.size)
+        elements = [(name, i) for name in names for i in range(last[name].elements.size)]
+        return {last.naming.label(*each): each for each in elements[: 11 if var_names else 5]}
+
+    def _outcomes(self) -> dict[int, str]:
+        fitted = {seen: f"{fit.method}, {fit.verdict}" for seen, fit in self.fits.items()}
+        return dict(sorted((fitted | self.skipped).items()))
+
     def __repr__(self) -> str:
-        lines = {
-            seen: f"{fit.method}, {fit.verdict}" for seen, fit in self.fits.items()
-        } | self.skipped
-        return "\n".join(f"{seen} seen: {lines[seen]}" for seen in sorted(lines))
+        return "\n".join(f"{seen} seen: {outcome}" for seen, outcome in self._outcomes().items())
+
+    def _repr_html_(self) -> str:
+        table = pd.DataFrame(index=pd.Index(list(self._outcomes()), name="seen"))
+        for label, (name, i) in self._elements(None).items():
+            laws = {seen: fit[name].quick().ravel()[i] for seen, fit in self.fits.items()}
+            shown = {seen: f"{law.mean():.4g} ± {law.std():.3g}" for seen, law in laws.items()}
+            table[f"{label}: mean ± sd"] = pd.Series(shown)
+        table["fit"] = [text.partition(f": {PROMISE}")[0] for text in self._outcomes().values()]
+        return table.to_html(na_rep="")
 
 
 def stepwise(

@@ -74,5 +74,5 @@ def test_mismatched_shapes_and_empty_models_are_refused():
         pk.fit(model)
     with pytest.raises(pk.InputError, match="no free variables"):
         pk.fit(pm.Model())
-    with pytest.raises(pk.InputError, match=r"Pass a pm\.Model"):
+    with pytest.raises(pk.InputError, match="Pass a PyMC"):
         pk.fit()

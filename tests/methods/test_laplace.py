@@ -135,3 +135,9 @@ def test_a_cusp_at_the_start_does_not_end_the_search(power):
         pm.Normal("y", x, 1, observed=6.0)
         found = pk.find_map(**QUIET)["x"]
     assert 6 - 1.01 * found - 3 * power * found ** (power - 1) == pytest.approx(0, abs=1e-6)
+
+
+def test_a_cusp_at_the_start_may_be_a_valley():
+    with pm.Model():
+        pm.Normal("y", abs(pm.Normal("x", 0, 1000)) ** 0.5, 0.1, observed=2.0)
+        assert abs(pk.find_map(**QUIET)["x"]) == pytest.approx(4, abs=1e-4)

@@ -7,7 +7,7 @@ import pytest
 from helpers import QUIET
 from pplkit.models import kernels, representations
 from pplkit.models.exponential import log_kernel_integral
-from pplkit.models.handouts import exponential, gamma_counts, poisson, write_all
+from pplkit.models.handouts import exponential, gamma_counts, poisson, write, write_all
 from pplkit.models.handouts.representations import independence_p_value, p_value
 from scipy import stats
 
@@ -248,3 +248,32 @@ def test_reports_are_written_and_small(tmp_path):
         < 3e6
     )
     assert "0.0042" in (tmp_path / "2-poisson-elicited-prior.md").read_text(encoding="utf-8")
+    page = (tmp_path / "3-exponential.html").read_text(encoding="utf-8")
+    assert "<mfrac>" in page
+    assert "$" not in page
+    assert "<script" not in page
+    assert page.index("pm.TruncatedNormal") < page.index("Appendix") < page.index("(log scale)")
+
+
+@pytest.mark.parametrize(
+    ("number", "settings", "expected"),
+    [
+        (1, {"y": [True, False, False, False]}, "no interior mode"),
+        (2, {"y": [3, 9, 4], "mean": 5, "upper": 9}, "Pr(λ &gt; 5)"),
+        (3, {"y": [0.5], "centre": 2, "sharpness": 0.5}, "Normal(2.0000, variance 1/1.25)"),
+        (5, {"y": [1, 3], "mean": 8}, "its mean is 4 for x = 2"),
+        (6, {"y": [2] * 30, "alpha": 2, "beta": 1}, "Gamma(62, 31)"),
+    ],
+)
+def test_a_handout_with_other_data_and_another_prior(number, settings, expected, tmp_path):
+    page = write(number, tmp_path / "own.html", **settings).read_text(encoding="utf-8")
+    assert expected in page
+    assert "printed solution" not in page
+
+
+def test_a_handout_refuses_what_it_cannot_use(tmp_path):
+    with pytest.raises(pk.InputError, match="no setting rate; it has y, alpha, beta"):
+        write(6, tmp_path / "own.html", rate=2)
+    with pytest.raises(pk.DataError):
+        write(6, tmp_path / "own.html", y=[-1])
+    assert not list(tmp_path.iterdir())

@@ -138,3 +138,20 @@ def test_a_priors_missing_constant_is_supplied(unused):
 
     found = pk.bayes_factor(fit(unused), fit(lambda: None))
     assert abs(found.log_value) < 1e-6 + 4 * found.error < 0.1
+
+
+@pytest.mark.parametrize("family", ["Normal", "Cauchy", "LogNormal", "Gamma", "Weibull", "Beta"])
+def test_an_interval_is_elicited_with_equal_tails(family):
+    prior = pk.elicit(family, interval=(0.1, 0.6), probability=0.9)
+    np.testing.assert_allclose(prior.cdf(np.array([0.1, 0.6])), [0.05, 0.95], rtol=1e-6)
+
+
+def test_a_bayes_factor_against_a_point(tmp_path):
+    with pm.Model():
+        pm.Binomial("y", 4, pm.Beta("p", 2, 2), observed=3)
+        free = pk.fit(**QUIET)
+    with pm.Model():
+        pm.Binomial("y", 4, 0.5, observed=3)
+        point = pk.load(pk.fit(**QUIET).save(tmp_path / "point.nc"))
+    assert not list(point)
+    assert pk.bayes_factor(free, point).value == pytest.approx(32 / 35)

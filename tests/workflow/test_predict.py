@@ -322,7 +322,7 @@ def test_predictions_are_drawn_from_pymcs_own_distribution(family, parameters):
     with pm.Model() as model:
         pm.Normal("unused")
         rv = getattr(pm, family)("y", *parameters, observed=seen)
-    node = prediction(density_of(model), rv, (3,), {})
+    node = prediction(density_of(model), rv, (3,), {}, np.arange(3))
     ours = node.op.distribution(
         **{k: x.data for k, x in zip(node.op.names, node.args, strict=True)}
     )

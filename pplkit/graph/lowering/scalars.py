@@ -71,6 +71,9 @@ _RULES: dict[type, Callable[..., Node]] = {
     ps.Floor: fn.floor,
     ps.Ceil: lambda x: -fn.floor(-x),
     ps.Trunc: fn.trunc,
+    ps.RoundHalfToEven: fn.rint,
+    ps.RoundHalfAwayFromZero: lambda x: fn.trunc(x + 0.5 * fn.sign(x)),
+    ps.IntDiv: fn.floor_divide,
     ps.Exp: fn.exp,
     ps.Expm1: fn.expm1,
     ps.Log: fn.log,
@@ -134,6 +137,8 @@ def _rule(apply: Any, op: Any) -> Callable[..., Node] | None:
     if type(op) is ps.TrueDiv:  # 49 times the reciprocal of 49 is less than 1
         integers = not any("float" in kind for kind in inputs)
         return lambda a, b: fn.div(a, b) if integers or (a.whole and b.whole) else a / b
+    if type(op) is ps.Tan and (sin := _function_for(ps.sin)) and (cos := _function_for(ps.cos)):
+        return lambda x: sin(x) / cos(x)  # which shows its poles
     if type(op) in _LOGIC:
         return _LOGIC[type(op)] if dtype == "bool" else None
     if type(op) is ps.Add and dtype == "bool":

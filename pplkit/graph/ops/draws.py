@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -103,37 +102,6 @@ class _Category(Random):
         logits = assembler.scratch(args[0].size)  # the draw overwrites them
         assembler.copy(args[0], logits)
         return assembler.apply(self.opcode, node.size, logits, logits.size // node.size)
-
-
-class FromScipy(Random):
-    """Of a SciPy distribution, with an argument for each of `names`. It has no kernel code."""
-
-    def __init__(self, distribution: Any, names: Sequence[str]) -> None:
-        self.name, self.distribution, self.names = distribution.name, distribution, names
-        self.mean, self.variance = (
-            fn.Function(self.name, partial(self._call, "stats", moments=which), code=fn.in_python)
-            for which in "mv"
-        )
-
-    def _call(self, method: str, *args: Array, **options: Any) -> Array:
-        arguments = dict(zip(self.names, args, strict=True))
-        return np.asarray(getattr(self.distribution, method)(**arguments, **options), float)
-
-    def draw(self, shape: tuple[int, int], rng: Any, *args: Array) -> Array:
-        counts = self.name in ("binom", "betabinom")  # NumPy wants their trials as integers
-        given = (x.astype(int) if counts and i == 0 else x for i, x in enumerate(args))
-        return self._call("rvs", *given, size=shape, random_state=rng)
-
-    def _quantile(self, z: Array, *args: Array) -> Array:
-        z, *given = np.broadcast_arrays(z, *args)
-        x = np.empty(z.shape)
-        for method, rows in (("isf", z > 0), ("ppf", z <= 0)):
-            tail = special.ndtr(-np.abs(z[rows]))
-            x[rows] = self._call(method, *(arg[rows] for arg in given), q=tail)
-        return x
-
-    def inverse(self, z: Node, *args: Node) -> Node:
-        return fn.Function(self.name, self._quantile, code=fn.in_python)(z, *args)
 
 
 standard_normal, standard_gamma, category = _Normal(), _Gamma(), _Category()

@@ -423,6 +423,8 @@ sign: Function = Function(
 )
 floor: Function = Function("floor", np.floor, (None,))
 trunc: Function = Function("trunc", np.trunc, (None,))
+rint: Function = Function("rint", np.rint, (None,))
+floor_divide: Function = Function("floor_divide", np.floor_divide, (None, None))
 lt: Function = _comparison("lt", np.less, lambda a, b: simplify.lt(a, b))
 le: Function = _comparison("le", np.less_equal, lambda a, b: simplify.le(a, b))
 eq: Function = _comparison("eq", np.equal, lambda a, b: simplify.eq(a, b))

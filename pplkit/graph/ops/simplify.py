@@ -85,7 +85,7 @@ def power(x: Node, exponent: Node) -> Node | None:
     base, inner = fn.as_power(x)
     if base is not x and (_positive(base) or (p.is_integer() and inner.is_integer())):
         return base ** (inner * p)
-    if x.op is fn.exp and p < 0:
+    if x.op is fn.exp and p < 1:
         return fn.exp(p * x.args[0])
     if is_short_product(x):
         a, b = x.args
@@ -104,6 +104,8 @@ def log(x: Node) -> Node | None:
         return x.args[0]
     if x.op is fn.sigmoid:
         return -fn.softplus(-x.args[0])
+    if isinstance(x.op, moves.Gather) and _positive(x) and (whole := log(x.args[0])):
+        return moves.gather(whole, x.op.index)
     base, exponent = fn.as_power(x)
     if base is not x and _positive(base):
         return exponent * fn.log(base)

@@ -1,0 +1,140 @@
+"""A model as lines of plain text. PyMC's own printer writes every expression as f(...)."""
+
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.scalar as ps
+from pytensor.compile import ViewOp
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, get_idx_list
+
+from pplkit.density.model import PLACEHOLDER, Density
+from pplkit.density.variable import family_of
+
+# What each family calls the parameters in PyMC's graph. A dash leaves one out, and a rate is held
+# there as a scale.
+_PARAMETERS = {
+    **dict.fromkeys(("Cauchy", "Laplace", "Logistic", "Gumbel"), "centre scale"),
+    **{"Normal": "mean sd", "HalfNormal": "- scale", "LogNormal": "log-mean log-sd"},
+    **{"StudentT": "df centre scale", "HalfStudentT": "df scale", "HalfCauchy": "scale"},
+    **{"Gamma": "shape rate", "Exponential": "rate", "InverseGamma": "shape scale"},
+    **{"TruncatedNormal": "mean sd lower upper", "MvNormal": "mean covariance"},
+    **{"Binomial": "n p", "NegativeBinomial": "size p", "ZeroSumNormal": "sd -"},
+    **{"RandomWalk": "start step", "AutoRegressive": "coefficients sd start"},
+}
+# For symbolic distributions, the inputs that are parameters.
+_INPUTS = {"RandomWalk": slice(2), "AutoRegressive": slice(3), "LKJCholeskyCov": slice(1, None)}
+_SUM, _PRODUCT, _POWER, _ATOM = range(4)
+_INFIX = {
+    **{ps.Add: (" + ", _SUM), ps.Sub: (" − ", _SUM), ps.Pow: ("^", _POWER)},
+    **{ps.Mul: (" · ", _PRODUCT), ps.TrueDiv: (" / ", _PRODUCT)},
+    **{ps.LT: (" < ", -1), ps.LE: (" ≤ ", -1), ps.GT: (" > ", -1), ps.GE: (" ≥ ", -1)},
+}
+_UNSEEN = ("Alloc", "SpecifyShape", "Reshape", "Squeeze", "DeepCopyOp", "CheckParameterValue")
+# Longer constants are given by their size, and deeper or longer expressions by what they read.
+_LISTED, _DEEPEST, _LONGEST = 4, 10, 160
+
+
+def formulas(model: pm.Model, density: Density) -> list[str]:
+    """A line for each variable, Deterministic and Potential, with the data last."""
+    printer, lines = _Printer(model, density), []
+    named = [x for x in model.named_vars.values() if x not in model.data_vars]
+    for x in sorted(named, key=model.observed_RVs.__contains__):
+        dims = ", ".join(filter(None, model.named_vars_to_dims.get(x.name, ())))
+        left = f"{x.name}[{dims}]" if dims else x.name
+        if x in model.potentials:
+            lines.append(f"log density += {printer.body(x)}")
+        elif x.name != PLACEHOLDER:
+            lines.append(f"{left} {'~' if x in model.basic_RVs else '='} {printer.body(x)}")
+    return lines
+
+
+class _Printer:
+    def __init__(self, model: pm.Model, density: Density) -> None:
+        self.density, self.named = density, set(model.named_vars.values())
+
+    def body(self, x: Any) -> str:
+        text = self._expanded(x, 0)[0]
+        return text if len(text) <= _LONGEST else self._expanded(x, _DEEPEST - 1)[0]
+
+    def _reads(self, x: Any) -> list[str]:
+        return sorted(v.name for v in ancestors([x], self.named) if v in self.named)
+
+    def _text(self, x: Any, depth: int, binding: int = -1) -> str:
+        """In brackets if it binds less tightly than that."""
+        if x in self.named:
+            return x.name
+        if not (_is_distribution(x) or self._reads(x)):
+            return _constant(np.squeeze(self.density.lower.value(x)))
+        if depth >= _DEEPEST and not _is_distribution(x):
+            return f"f({', '.join(self._reads(x))})"
+        text, own = self._expanded(x, depth)
+        return f"({text})" if own < binding else text
+
+    def _expanded(self, x: Any, depth: int) -> tuple[str, int]:
+        op, inputs = x.owner.op, x.owner.inputs
+        scalar, name = getattr(op, "scalar_op", None), type(getattr(op, "core_op", op)).__name__
+        if _is_distribution(x):
+            return self._distribution(x, depth + 1), _ATOM
+        is_copy = isinstance(scalar, ps.Cast | ps.Identity) or isinstance(op, DimShuffle | ViewOp)
+        if is_copy or name in _UNSEEN:
+            inner = inputs[0]
+            is_open = inner.owner and inner not in self.named and self._reads(inner)
+            return self._expanded(inner, depth) if is_open else (self._text(inner, depth), _ATOM)
+        if isinstance(op, Subtensor | AdvancedSubtensor):
+            index = (self._index(i, depth + 1) for i in get_idx_list(inputs, op.idx_list))
+            return f"{self._text(inputs[0], depth + 1, _ATOM)}[{', '.join(index)}]", _ATOM
+        is_infix = isinstance(op, Elemwise) and type(scalar) in _INFIX
+        if is_infix or name == "Dot":
+            sign, own = _INFIX[type(scalar)] if is_infix else (" @ ", _PRODUCT)
+            later = own + (not isinstance(scalar, ps.Add | ps.Mul))
+            parts = (self._text(a, depth + 1, later if i else own) for i, a in enumerate(inputs))
+            return sign.join(parts), own
+        if isinstance(scalar, ps.Neg):
+            return f"−{self._text(inputs[0], depth + 1, _PRODUCT)}", _SUM
+        name = (type(scalar).__name__ if isinstance(op, Elemwise) else name).lower()
+        if name == "scan":
+            return f"loop({', '.join(self._reads(x))})", _ATOM
+        arguments = ", ".join(self._text(a, depth + 1) for a in inputs)
+        return (
+            f"{ {'cumop': 'cumsum', 'makevector': 'vector'}.get(name, name) }({arguments})",
+            _ATOM,
+        )
+
+    def _index(self, index: Any, depth: int) -> str:
+        if not isinstance(index, slice):
+            return self._text(index, depth)
+        return ":".join(
+            "" if x is None else self._text(x, depth) for x in (index.start, index.stop)
+        )
+
+    def _distribution(self, x: Any, depth: int) -> str:
+        family, apply = family_of(x).strip("_"), x.owner
+        given = apply.inputs[_INPUTS[family]] if family in _INPUTS else apply.op.dist_params(apply)
+        labels, shown = _PARAMETERS.get(family, "").split(), []
+        for i, parameter in enumerate(x for x in given if hasattr(x.type, "dtype")):
+            label = labels[i] if i < len(labels) else ""
+            text = self._text(_reciprocal(parameter) if label == "rate" else parameter, depth)
+            shown += [f"{label} = {text}" if label else text] * (label != "-")
+        return f"{family}({', '.join(shown)})"
+
+
+def _is_distribution(x: Any) -> bool:
+    return bool(x.owner) and hasattr(x.owner.op, "dist_params")
+
+
+def _reciprocal(x: Any) -> Any:
+    while x.owner and isinstance(x.owner.op, DimShuffle):
+        x = x.owner.inputs[0]
+    is_one = x.owner and isinstance(getattr(x.owner.op, "scalar_op", None), ps.Reciprocal)
+    return x.owner.inputs[0] if is_one else 1 / x
+
+
+def _constant(value: Any) -> str:
+    if value.size and (value == value.flat[0]).all():
+        return f"{float(value.flat[0]):.4g}"
+    if value.ndim == 1 and value.size <= _LISTED:
+        return f"({', '.join(f'{x:.4g}' for x in value)})"
+    return f"⟨{'×'.join(map(str, value.shape))} values⟩"

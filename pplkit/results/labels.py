@@ -1,0 +1,64 @@
+"""Index an array by positions, or by the labels of its axes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pplkit.errors import InputError
+from pplkit.results.naming import shown
+
+
+def indexed(
+    name: str, axes: Sequence[pd.Index], index: Any, by_label: bool = False
+) -> tuple[tuple[Any, ...], list[pd.Index]]:
+    """NumPy's index for it, and the axes that are left; none if it reshapes them.
+
+    Whole numbers are positions, unless it is `by_label`.
+    """
+    is_one = len(axes) == 1 and isinstance(index, tuple) and _holds_tuples(axes[0], index)
+    keys = index if isinstance(index, tuple) and not is_one else (index,)
+    if len(keys) > len(axes) or any(key is None or key is Ellipsis for key in keys):
+        return keys, []
+    places = [
+        key if _is_position(key) and not by_label else _place(name, axis, key)
+        for axis, key in zip(axes, keys, strict=False)
+    ]
+    lists = [np.ndim(place) for place in places if not isinstance(place, slice)]
+    if any(lists) and lists != [1]:
+        return tuple(places), []
+    left = [
+        x[at] for x, at in zip(axes, places, strict=False) if isinstance(at, slice) or np.ndim(at)
+    ]
+    return tuple(places), [*left, *axes[len(places) :]]
+
+
+def _holds_tuples(axis: pd.Index, key: tuple[Any, ...]) -> bool:
+    return len(key) > 1 and len(axis) > 0 and isinstance(axis[0], tuple)
+
+
+def _is_position(key: Any) -> bool:
+    if isinstance(key, slice):
+        return all(end is None or _is_position(end) for end in (key.start, key.stop))
+    return not isinstance(key, tuple) and (np.asarray(key).dtype.kind in "biu" or not np.size(key))
+
+
+def _place(name: str, axis: pd.Index, key: Any) -> Any:
+    if isinstance(key, slice):  # as in pandas, both ends are included
+        first, last = (
+            None if end is None else _place(name, axis, end) for end in (key.start, key.stop)
+        )
+        places = np.arange(len(axis))
+        start, stop = np.min(places[slice(None) if first is None else first]), None
+        if last is not None:
+            stop = np.max(places[last]) + 1
+        return slice(start, stop, key.step)
+    if not isinstance(key, tuple) and np.ndim(key):
+        return np.array([_place(name, axis, label) for label in key], np.intp)
+    try:
+        return axis.get_loc(key)
+    except (KeyError, TypeError, pd.errors.InvalidIndexError):
+        if str(key) in (labels := shown(axis)):
+            return labels.index(str(key))
+        raise InputError(f"{name} has no label {key!r}; it has {labels[:10]}.") from None
