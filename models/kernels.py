@@ -13,7 +13,7 @@ from .data import require_finite, require_positive, require_whole
 
 
 class Kernel(NamedTuple):
-    """A model of `x`, its answer, and the kernel and its integral as they are usually written."""
+    """A model of `x`, its answer, and the kernel and its integral in LaTeX."""
 
     model: pm.Model
     exact: ClosedForm
@@ -41,13 +41,13 @@ def normal(mu: float = 170.0, sigma: float = 2.0) -> Kernel:
     require_positive(sigma=sigma)
     model = _kernel(pm.Flat, lambda x: -((x - mu) ** 2) / (2 * sigma**2))
     exact = ClosedForm({"x": stats.norm(mu, sigma)}, np.log(sigma * np.sqrt(2 * np.pi)))
-    return Kernel(model, exact, "exp(−(x − μ)² / 2σ²)", "σ √(2π)")
+    return Kernel(model, exact, r"\exp(-(x - \mu)^2 / 2\sigma^2)", r"\sigma \sqrt{2\pi}")
 
 
 def exponential(theta: float = 3.0) -> Kernel:
     require_positive(theta=theta)
     exact = ClosedForm({"x": stats.expon(scale=theta)}, np.log(theta))
-    return Kernel(_kernel(pm.HalfFlat, lambda x: -x / theta), exact, "exp(−x / θ)", "θ")
+    return Kernel(_kernel(pm.HalfFlat, lambda x: -x / theta), exact, r"e^{-x/\theta}", r"\theta")
 
 
 def gamma(alpha: float = 4.0, beta: float = 2.0) -> Kernel:
@@ -56,7 +56,7 @@ def gamma(alpha: float = 4.0, beta: float = 2.0) -> Kernel:
     exact = ClosedForm(
         {"x": stats.gamma(alpha, scale=1 / beta)}, special.gammaln(alpha) - alpha * np.log(beta)
     )
-    return Kernel(model, exact, "x^(α − 1) exp(−βx)", "Γ(α) / β^α")
+    return Kernel(model, exact, r"x^{\alpha - 1} e^{-\beta x}", r"\Gamma(\alpha) / \beta^\alpha")
 
 
 def inverse_gamma(alpha: float = 5.0, beta: float = 3.0) -> Kernel:
@@ -65,20 +65,22 @@ def inverse_gamma(alpha: float = 5.0, beta: float = 3.0) -> Kernel:
     exact = ClosedForm(
         {"x": stats.invgamma(alpha, scale=beta)}, special.gammaln(alpha) - alpha * np.log(beta)
     )
-    return Kernel(model, exact, "x^(−α − 1) exp(−β / x)", "Γ(α) / β^α")
+    return Kernel(model, exact, r"x^{-\alpha - 1} e^{-\beta/x}", r"\Gamma(\alpha) / \beta^\alpha")
 
 
 def chi_squared(k: float = 5.0) -> Kernel:
     require_positive(k=k)
     model = _kernel(pm.HalfFlat, lambda x: (k / 2 - 1) * pt.log(x) - x / 2)
     exact = ClosedForm({"x": stats.chi2(k)}, special.gammaln(k / 2) + k / 2 * np.log(2))
-    return Kernel(model, exact, "x^(k/2 − 1) exp(−x / 2)", "2^(k/2) Γ(k/2)")
+    return Kernel(model, exact, r"x^{k/2 - 1} e^{-x/2}", r"2^{k/2} \, \Gamma(k/2)")
 
 
 def poisson(theta: float = 4.5) -> Kernel:
     require_positive(theta=theta)
     model = _kernel(_counting(0, np.inf), lambda x: x * np.log(theta) - pt.gammaln(x + 1))
-    return Kernel(model, ClosedForm({"x": stats.poisson(theta)}, theta), "θ^x / x!", "exp(θ)")
+    return Kernel(
+        model, ClosedForm({"x": stats.poisson(theta)}, theta), r"\theta^x / x!", r"e^\theta"
+    )
 
 
 def binomial(m: int = 12, odds: float = 0.5) -> Kernel:
@@ -90,14 +92,14 @@ def binomial(m: int = 12, odds: float = 0.5) -> Kernel:
     exact = ClosedForm(
         {"x": stats.binom(int(m), odds / (1 + odds))}, m * np.log1p(odds) - special.gammaln(m + 1)
     )
-    return Kernel(model, exact, "odds^x / (x! (m − x)!)", "(1 + odds)^m / m!")
+    return Kernel(model, exact, r"\text{odds}^x / (x! \, (m - x)!)", r"(1 + \text{odds})^m / m!")
 
 
 def beta(alpha: float = 2.0, beta: float = 5.0) -> Kernel:
     require_positive(alpha=alpha, beta=beta)
     model = _kernel(pm.Uniform, lambda x: (alpha - 1) * pt.log(x) + (beta - 1) * pt.log(1 - x))
     exact = ClosedForm({"x": stats.beta(alpha, beta)}, special.betaln(alpha, beta))
-    return Kernel(model, exact, "x^(α − 1) (1 − x)^(β − 1)", "B(α, β)")
+    return Kernel(model, exact, r"x^{\alpha - 1} (1 - x)^{\beta - 1}", r"B(\alpha, \beta)")
 
 
 FAMILIES: dict[str, Callable[..., Kernel]] = {

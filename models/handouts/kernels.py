@@ -16,7 +16,7 @@ _GAMMA = """with pm.Model() as model:
 
 
 def page() -> Page:
-    rows, elements, worst = [], {}, 0.0
+    rows, formulas, elements, worst = [], [], {}, 0.0
     for name, make in kernels.FAMILIES.items():
         kernel, title = make(), name.replace("_", " ")
         fit = pk.exact(kernel.model, **QUIET)
@@ -32,6 +32,7 @@ def page() -> Page:
                 fit.log_evidence,
             )
         )
+        formulas.append(f"| {title} | ${kernel.formula}$ | ${kernel.integral}$ |")
         elements[title] = kernel.exact["x"], {"exact": fit["x"]}
         assert fit.evidence
         worst = max(worst, abs(fit.evidence.value - kernel.exact.log_evidence))
@@ -53,18 +54,9 @@ def page() -> Page:
                 A density $c \, k(x)$ integrates to 1, so the integral of its kernel $k$ is $1/c$.
                 This is why recognising a posterior's kernel is enough: the constant comes with the
                 family.
-
-                | Family | Kernel | Integral |
-                |---|---|---|
-                | normal | $\exp(-(x - \mu)^2 / 2\sigma^2)$ | $\sigma \sqrt{2\pi}$ |
-                | exponential | $e^{-x/\theta}$ | $\theta$ |
-                | gamma | $x^{\alpha - 1} e^{-\beta x}$ | $\Gamma(\alpha) / \beta^\alpha$ |
-                | inverse gamma | $x^{-\alpha - 1} e^{-\beta/x}$ | $\Gamma(\alpha) / \beta^\alpha$ |
-                | chi squared | $x^{k/2 - 1} e^{-x/2}$ | $2^{k/2} \, \Gamma(k/2)$ |
-                | Poisson | $\theta^x / x!$ | $e^\theta$ |
-                | binomial, with odds $r$ | $r^x / (x! \, (m - x)!)$ | $(1 + r)^m / m!$ |
-                | beta | $x^{\alpha - 1} (1 - x)^{\beta - 1}$ | $B(\alpha, \beta)$ |
-
+                """),
+            Prose("\n".join(["| Family | Kernel | Integral |", "|---|---|---|", *formulas])),
+            Prose(r"""
                 Each model here states only $\log k(x)$, as a Potential on a flat variable, so its
                 evidence is that integral (or sum). For the gamma it is:
                 """),

@@ -202,7 +202,7 @@ def _holds_mass(target: Target, peak: Peak) -> bool:
 
 
 def _is_below(target: Target, a: Peak, b: Peak) -> bool:
-    return a.logp < b.logp and _same(target, a, b)
+    return a.logp < b.logp - _VALLEY and _same(target, a, b)
 
 
 def _same(target: Target, a: Peak, b: Peak) -> bool:

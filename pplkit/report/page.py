@@ -74,7 +74,8 @@ class Prose:
 
 
 def _typeset(latex: str, options: dict[str, Any]) -> str:
-    return convert(latex, display="block" if options["display_mode"] else "inline")
+    spaced = latex.replace(r"\log", r"\,\log\,")  # TeX would add these itself
+    return convert(spaced, display="block" if options["display_mode"] else "inline")
 
 
 @dataclass(frozen=True)
