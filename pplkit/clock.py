@@ -1,5 +1,6 @@
 """Time: where a call spent it, how much is left, and showing progress."""
 
+import sys
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -7,13 +8,16 @@ from contextvars import ContextVar
 from time import perf_counter
 from typing import Any
 
+from tqdm import tqdm
+
 from pplkit.errors import TimeBudgetError
 
 _deadline: ContextVar[float] = ContextVar("deadline", default=float("inf"))
-_bar: ContextVar["_Bar | None"] = ContextVar("bar", default=None)
+_bar: ContextVar[Any] = ContextVar("bar", default=None)
 
 # Work that is over sooner than this shows no bar.
 _PATIENCE = 1.0
+_FORMAT = "{desc} |{bar:30}| {elapsed}"
 # Seconds between looks at the clock while another thread works.
 SPELL = 0.1
 
@@ -50,8 +54,8 @@ def check_time(done: float | None = None) -> None:
     """Called in every long loop, with the share of the work that is done if it is known."""
     if time_left() < 0:
         raise TimeBudgetError("The time budget ran out.")
-    if bar := _bar.get():
-        bar.update(done)
+    if (bar := _bar.get()) is not None:
+        bar.update(0 if done is None else done - bar.n)
 
 
 def wait_for[T](future: Future[T]) -> T:
@@ -62,33 +66,17 @@ def wait_for[T](future: Future[T]) -> T:
     return future.result()
 
 
-class _Bar:
-    def __init__(self, title: str) -> None:
-        self.title, self.started = title, perf_counter()
-        self.display: Any = None
-
-    def update(self, done: float | None) -> None:
-        if self.display is None:
-            if perf_counter() - self.started < _PATIENCE:
-                return
-            from rich.console import Console
-            from rich.progress import Progress
-
-            self.display = Progress(console=Console(stderr=True), transient=True)
-            self.display.add_task(self.title, total=None)
-            self.display.start()
-        if done is not None:
-            self.display.update(self.display.task_ids[0], completed=done, total=1.0)
-
-
 @contextmanager
 def progress(title: str, show: bool) -> Iterator[None]:
-    """Show a bar while the work lasts, unless one is showing already."""
-    bar = _Bar(title) if show and _bar.get() is None else None
-    token = _bar.set(bar or _bar.get())
-    try:
+    """Show a bar in a terminal or a notebook while the work lasts, unless one is showing."""
+    if not show or _bar.get() is not None:
         yield
-    finally:
-        _bar.reset(token)
-        if bar and bar.display:
-            bar.display.stop()
+        return
+    hidden = False if "ipykernel" in sys.modules else None  # None means unless on a terminal
+    options = {"delay": _PATIENCE, "leave": False, "disable": hidden, "miniters": 0}
+    with tqdm(desc=title, total=1, bar_format=_FORMAT, **options) as bar:
+        token = _bar.set(bar)
+        try:
+            yield
+        finally:
+            _bar.reset(token)

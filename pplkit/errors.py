@@ -38,6 +38,10 @@ class NotConjugateError(NotApplicableError):
     """A variable has no conditional in closed form."""
 
 
+class SlowMixingError(NotApplicableError):
+    """A sampler gave up after tuning."""
+
+
 class TooLargeError(NotApplicableError):
     """The model is past a stated size limit of the method."""
 

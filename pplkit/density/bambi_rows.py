@@ -9,8 +9,9 @@ import pymc as pm
 from pplkit.density.bambi import BACKENDS, name_of
 from pplkit.density.model import Density
 from pplkit.density.predictions import drawn
+from pplkit.density.variable import family_of
 from pplkit.errors import DataError, InputError, NotApplicableError, PplkitError
-from pplkit.graph.lowering.tensor import Tensor, broadcast
+from pplkit.graph.lowering.tensor import Tensor, broadcast, tensor
 from pplkit.graph.node import Node, const
 from pplkit.graph.ops import elementwise as fn
 from pplkit.graph.ops.draws import standard_normal
@@ -19,7 +20,7 @@ from pplkit.graph.ops.moves import concat, gather
 
 
 def at_new_rows(
-    model: pm.Model, density: Density, data: Any, new_levels: bool
+    model: pm.Model, density: Density, rv: Any, data: Any, new_levels: bool
 ) -> tuple[dict[Any, Tensor], int]:
     """Each predictor's variable with its new value, and the number of rows."""
     if model not in BACKENDS:
@@ -30,11 +31,19 @@ def at_new_rows(
             output: Tensor(_predictor(model, density, part, rows, new_levels), (len(rows),))
             for part, output in BACKENDS[model]
         }
+        if rv in density.observed and family_of(rv).endswith("Binomial"):
+            found |= _trials(model, rv, rows)
     except PplkitError:
         raise
     except (KeyError, ValueError, TypeError) as error:
         raise DataError(f"The formula cannot be applied to the new rows: {error!r}.") from error
     return found, len(rows)
+
+
+def _trials(model: pm.Model, rv: Any, rows: pd.DataFrame) -> dict[Any, Tensor]:
+    """Bambi builds them into the model as a constant."""
+    trials = BACKENDS[model][0][0].spec.response_term.evaluate_new_data(rows)[:, 1]
+    return {rv.owner.op.dist_params(rv.owner)[0]: tensor(trials)}
 
 
 def _predictor(model: pm.Model, density: Density, part: Any, rows: Any, new_levels: bool) -> Node:

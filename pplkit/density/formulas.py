@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.scalar as ps
+from pymc.distributions.transforms import Ordered
 from pytensor.compile import ViewOp
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
@@ -33,6 +34,11 @@ _INFIX = {
     **{ps.LT: (" < ", -1), ps.LE: (" ≤ ", -1), ps.GT: (" > ", -1), ps.GE: (" ≥ ", -1)},
 }
 _UNSEEN = ("Alloc", "SpecifyShape", "Reshape", "Squeeze", "DeepCopyOp", "CheckParameterValue")
+# The other functions that are shown. The rest are written f(...).
+_NAMED = {
+    **{name: name for name in ("sum", "softmax", "cholesky")},
+    **{"cumop": "cumsum", "makevector": "vector", "join": "join"},
+}
 # Longer constants are given by their size, and deeper or longer expressions by what they read.
 _LISTED, _DEEPEST, _LONGEST = 4, 10, 160
 
@@ -48,6 +54,7 @@ def formulas(model: pm.Model, density: Density) -> list[str]:
             lines.append(f"log density += {printer.body(x)}")
         elif x.name != PLACEHOLDER:
             lines.append(f"{left} {'~' if x in model.basic_RVs else '='} {printer.body(x)}")
+            lines[-1] += ", in rising order" * isinstance(model.rvs_to_transforms.get(x), Ordered)
     return lines
 
 
@@ -57,7 +64,12 @@ class _Printer:
 
     def body(self, x: Any) -> str:
         text = self._expanded(x, 0)[0]
-        return text if len(text) <= _LONGEST else self._expanded(x, _DEEPEST - 1)[0]
+        return text if len(text) <= _LONGEST else self._in_brief(x)
+
+    def _in_brief(self, x: Any) -> str:
+        if _is_distribution(x):
+            return self._distribution(x, _DEEPEST)
+        return f"f({', '.join(self._reads(x))})"
 
     def _reads(self, x: Any) -> list[str]:
         return sorted(v.name for v in ancestors([x], self.named) if v in self.named)
@@ -69,7 +81,7 @@ class _Printer:
         if not (_is_distribution(x) or self._reads(x)):
             return _constant(np.squeeze(self.density.lower.value(x)))
         if depth >= _DEEPEST and not _is_distribution(x):
-            return f"f({', '.join(self._reads(x))})"
+            return self._in_brief(x)
         text, own = self._expanded(x, depth)
         return f"({text})" if own < binding else text
 
@@ -79,8 +91,10 @@ class _Printer:
         if _is_distribution(x):
             return self._distribution(x, depth + 1), _ATOM
         is_copy = isinstance(scalar, ps.Cast | ps.Identity) or isinstance(op, DimShuffle | ViewOp)
-        if is_copy or name in _UNSEEN:
-            inner = inputs[0]
+        if isinstance(op, DimShuffle) and list(op.shuffle) != sorted(op.shuffle):
+            return f"{self._text(inputs[0], depth + 1, _ATOM)}ᵀ", _ATOM
+        if is_copy or name in _UNSEEN or isinstance(scalar, ps.Second):
+            inner = inputs[isinstance(scalar, ps.Second)]
             is_open = inner.owner and inner not in self.named and self._reads(inner)
             return self._expanded(inner, depth) if is_open else (self._text(inner, depth), _ATOM)
         if isinstance(op, Subtensor | AdvancedSubtensor):
@@ -95,13 +109,12 @@ class _Printer:
         if isinstance(scalar, ps.Neg):
             return f"−{self._text(inputs[0], depth + 1, _PRODUCT)}", _SUM
         name = (type(scalar).__name__ if isinstance(op, Elemwise) else name).lower()
-        if name == "scan":
-            return f"loop({', '.join(self._reads(x))})", _ATOM
+        if not (isinstance(op, Elemwise) or name in _NAMED):
+            return self._in_brief(x), _ATOM
+        if name in ("sum", "cumop") and inputs[0].ndim > 1:
+            return f"{_NAMED[name]}({self._text(inputs[0], depth + 1)}, axis = {op.axis})", _ATOM
         arguments = ", ".join(self._text(a, depth + 1) for a in inputs)
-        return (
-            f"{ {'cumop': 'cumsum', 'makevector': 'vector'}.get(name, name) }({arguments})",
-            _ATOM,
-        )
+        return f"{_NAMED.get(name, name)}({arguments})", _ATOM
 
     def _index(self, index: Any, depth: int) -> str:
         if not isinstance(index, slice):
@@ -133,8 +146,8 @@ def _reciprocal(x: Any) -> Any:
 
 
 def _constant(value: Any) -> str:
-    if value.size and (value == value.flat[0]).all():
-        return f"{float(value.flat[0]):.4g}"
     if value.ndim == 1 and value.size <= _LISTED:
         return f"({', '.join(f'{x:.4g}' for x in value)})"
+    if value.size and (value == value.flat[0]).all():
+        return f"{float(value.flat[0]):.4g}"
     return f"⟨{'×'.join(map(str, value.shape))} values⟩"

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pplkit.density.variable import Variable
+from pplkit.graph.concavity import is_concave
 from pplkit.graph.node import Node
 from pplkit.graph.ops.elementwise import STEP
 from pplkit.graph.ops.moves import parts_of
@@ -107,6 +108,11 @@ class Target(LogDensity):
     def graph(self) -> Expression | None:
         """With it, searches can prove what they would otherwise have to try."""
         return None
+
+    @property
+    def is_concave(self) -> bool:
+        """Whether the log density is proved to be."""
+        return self.graph is not None and is_concave(self.graph.logp)
 
     def soundness(self, points: Array) -> Array:
         """1e-k where the density is computed with k digits lost, as far as that is tracked."""

@@ -22,7 +22,6 @@ from pplkit.geometry.peak import (
 )
 from pplkit.geometry.slabs import slabs
 from pplkit.geometry.starts import point_cost, search_starts
-from pplkit.graph.concavity import is_concave
 from pplkit.numerics.arrays import Array, affordable
 from pplkit.numerics.normal import Normal
 from pplkit.structure.recentre import Recentred
@@ -107,7 +106,7 @@ def _nested_modes(target: Recentred, density: Density) -> Modes:
     """
     outer, section = modes_of(target.outline, density), target.given_scales
     standard = Peak(Normal(section.start, np.ones(section.dim)), 0.0, "mode")
-    only = target.is_concave_in_effects
+    only = section.is_concave
     inner = Modes([standard], 1, True, False) if only else modes_of(section, density)
     # The level floor of a funnel among the scales, as in a Cholesky factor, is no mode.
     logs = target.outline.transformed
@@ -138,7 +137,7 @@ def _joined(target: Recentred, outer: Peak, inner: Peak, drop: float) -> Peak:
 
 def is_only_mode(target: Target, peak: Peak) -> bool:
     """Whether the graph proves it, and so that the tails are no heavier than exponential."""
-    return peak.is_mode and target.graph is not None and is_concave(target.graph.logp)
+    return peak.is_mode and target.is_concave
 
 
 def with_modes_at(target: Target, modes: Modes, points: Array) -> Modes:

@@ -184,7 +184,7 @@ def _moments_along(target: Target, density: Density, asked: _Asked | None) -> Ar
     if peak.direction is not None:
         _follow_trouble(target, peak, point, open_ended)
     # A concave log density with a mode has exponential tails, though exp of it may not.
-    in_exponent = _in_exponent(target, asked)
+    in_exponent = _in_exponent(density, target, asked)
     suspects = target.transformed | in_exponent | (not is_only_mode(target, peak))
     troubled = np.zeros(target.dim, bool) if peak.direction is None else involved(peak.direction)
     order = np.lexsort((-sd, _rank_in_variable(target, sd), ~troubled, ~open_ended))
@@ -230,10 +230,13 @@ def _refuse_exact_fit(density: Density, scale: Variable) -> None:
             )
 
 
-def _in_exponent(target: Target, asked: _Asked | None) -> Array:
+def _in_exponent(density: Density, target: Target, asked: _Asked | None) -> Array:
     """The plain coordinates that a promised value may take the exp of."""
-    if asked or (graph := target.graph) is None:
+    if asked:
         return ~target.transformed
+    if (graph := target.graph) is None:
+        written = ancestry(node for node, _ in density.promised.values())
+        return ~target.transformed & (not target.is_concave or any(x.op is fn.exp for x in written))
     outputs = (node for node, _ in graph.promised.values())
     sources = {x for node in ancestry(outputs) if node.op is fn.exp for x in node.sources}
     return target.mask([v for v in target.variables if not v.transform and v.free in sources])

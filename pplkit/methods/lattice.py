@@ -28,6 +28,8 @@ MAX_DIM = 3
 # The most error at which quadrature is trusted: a tenth of the promise. To get there, a grid may
 # take this many times the usual work.
 MAX_ERROR, _IF_UNTRUSTED = 0.01, 5
+# Below this error, further digits get only this share of the work.
+_PRECISE, _IF_PRECISE = 1e-5, 0.1
 # By dimension: the error aimed at, the mass allowed at an edge, and the most points.
 _TOLERANCE = {0: 0.0, 1: 1e-10, 2: 1e-9, 3: 2e-3}
 _EDGE = {0: 0.0, 1: 1e-14, 2: 1e-12, 3: 1e-7}
@@ -255,8 +257,11 @@ class Lattice:
         return float(slab[faint].sum())
 
     def _affordable(self, low: Array, high: Array, step: Array) -> bool:
-        more = _IF_UNTRUSTED if self.error > MAX_ERROR else 1
-        most = min(more * self.most, _MAX_POINTS[self.dim])
+        more = _IF_UNTRUSTED if self.error > MAX_ERROR else 1.0
+        more = _IF_PRECISE if 0 < self.error < _PRECISE else more
+        most = min(
+            more * max(self.most, _MAX_WORK / (self._program.work + 1)), _MAX_POINTS[self.dim]
+        )
         return bool(len(self.centres) * np.prod((high - low) / step + 1) <= most)
 
     def _refine(self) -> None:

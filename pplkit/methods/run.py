@@ -23,6 +23,7 @@ from pplkit.errors import (
     InputError,
     NotApplicableError,
     NotConjugateError,
+    SlowMixingError,
     TooLargeError,
     UntrustedFitWarning,
 )
@@ -245,8 +246,8 @@ def with_fallback[T](work: Callable[[Run], T], run: Run) -> T:
     try:
         try:
             return work(run)
-        except (DiscreteVariableError, NotConjugateError, TooLargeError):
-            raise  # these follow from the graph alone
+        except (DiscreteVariableError, NotConjugateError, SlowMixingError, TooLargeError):
+            raise  # these cast no doubt on our density
         except (ImproperPosteriorError, NotApplicableError):
             # The true cause may be our own density, or an error in the model's code.
             _compare_about_start(run.density)

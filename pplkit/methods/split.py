@@ -19,7 +19,7 @@ from arviz_stats.base import array_stats
 
 from pplkit.clock import check_time
 from pplkit.density.target import GraphTarget
-from pplkit.errors import NotApplicableError
+from pplkit.errors import NotApplicableError, SlowMixingError
 from pplkit.geometry.bulk import main_peak
 from pplkit.methods.markov import Stats, sampled_fit, starts_in
 from pplkit.methods.run import Run, require_room
@@ -43,6 +43,8 @@ _QUARTER, _MAX_STEPS, _JITTER = np.pi / 2, 24, 0.3
 _DIVERGENT = 1000
 # The jumps' degrees of freedom.
 _DOF = 8
+# A difference is clear at this many standard errors, reckoned as if the draws were independent.
+_CLEAR = 5
 # Draws are kept so far apart that this share of them is effective. If that takes more iterations
 # than `_HOPELESS` for each, or `_MOST_ITERATIONS` in a chain, NUTS is the better sampler.
 _EFFECTIVE, _HOPELESS, _MOST_ITERATIONS = 0.5, 8, 24_000
@@ -98,6 +100,7 @@ class _Chains:
         if not np.isfinite(self.found).all():
             raise NotApplicableError("The gradient is not finite where the chains would start.")
         self.reach, self.step, self.spacing = 1.0, _QUARTER / 4, 1
+        self.mean, self.sd = np.zeros(dim), np.ones(dim)  # of the normal that is turned exactly
 
     def _accept(self, gain: Array, state: Array, found: Array) -> tuple[Array, float]:
         """Which chains moved, and the mean chance of it."""
@@ -128,37 +131,47 @@ class _Chains:
         if not self.inner.any():
             return _TURN_RATE, np.zeros(len(self.state), bool)
         state, found = self.state.copy(), self.found
-        u = state[:, self.effects]
+        u = (state[:, self.effects] - self.mean) / self.sd
         p = self.rng.standard_normal(u.shape)
         energy = np.einsum("ij,ij->i", p, p) / 2 - found[:, 0]
         steps = min(int(np.ceil(_QUARTER / self.step)), _MAX_STEPS)
         step = min(self.step, _QUARTER / steps) * (1 + _JITTER * (self.rng.random() - 0.5))
         cos, sin = np.cos(step), np.sin(step)
         for i in range(steps):
-            p += (step if i else step / 2) * (found[:, self.slopes] + u)
-            u[:], p = cos * u + sin * p, cos * p - sin * u
+            p += (step if i else step / 2) * (found[:, self.slopes] * self.sd + u)
+            u, p = cos * u + sin * p, cos * p - sin * u
+            state[:, self.effects] = self.mean + self.sd * u
             found = self.evaluate(state, pool)
-        p += step / 2 * (found[:, self.slopes] + u)
+        p += step / 2 * (found[:, self.slopes] * self.sd + u)
         gain = energy - (np.einsum("ij,ij->i", p, p) / 2 - found[:, 0])
         return self._accept(gain, state, found)[1], ~(gain > -_DIVERGENT)
+
+    def _follow(self, effects: Array) -> None:
+        """Take their mean and sd where those are clearly not a standard normal's."""
+        mean, sd, clear = effects.mean(axis=0), effects.std(axis=0), _CLEAR / len(effects) ** 0.5
+        self.mean = np.where(np.abs(mean) > clear, mean, 0.0)
+        self.sd = np.where((np.abs(sd - 1) > clear) & (sd > 0), sd, 1.0)
 
     def tune(self) -> None:
         with threads() as pool:
             for i, length in enumerate(_TUNING):
                 path = np.empty((length, *self.scales.shape))
+                effects = np.empty((length, len(self.scales), self.sd.size), np.float32)
                 for t in range(length):
                     check_time()
                     pace = _ADAPTING / np.sqrt(1 + t / 10)
                     self.step *= np.exp(2 * pace * (self._turn(pool)[0] - _TURN_RATE))
                     self.reach *= np.exp(2 * pace * (self._jump(pool) - _JUMP_RATE))
                     self.step, self.reach = min(self.step, _QUARTER), min(self.reach, 1.0)
-                    path[t] = self.scales
+                    path[t], effects[t] = self.scales, self.state[:, self.effects]
                 if i + 1 < len(_TUNING):
                     self.law = self.law.fitted(path[length // 4 :].reshape(-1, path.shape[2]))
+                    if i:
+                        self._follow(np.vstack(list(effects[length // 4 :])))
             ess = np.min(array_stats.ess(path.T, chain_axis=1, draw_axis=2, method="bulk"))
         spacing = _EFFECTIVE * len(path) * len(self.scales) / ess
         if not spacing <= _HOPELESS:
-            raise NotApplicableError(f"Jumps mix {self.target.names(~self.inner)} too slowly.")
+            raise SlowMixingError(f"Jumps mix {self.target.names(~self.inner)} too slowly.")
         self.spacing = max(1, round(spacing))
 
     def sample(self, count: int) -> tuple[Array, Stats]:

@@ -98,6 +98,8 @@ class Measurements:
         else:
             fault = f"sd of {row.variable} is {row.sd_ratio:.2g} times the right one"
         worst = f"{name}, whose {fault}, measured against {self.reference_name}"
+        if row.error <= TOLERANCE and np.isfinite(row.sd_ratio):  # the reason is in its own checks
+            worst = f"{name}, which is {row.verdict.partition(';')[0]}"
         if not trusted:
             return f"None of these methods can be trusted here; the worst is {worst}."
         rest = "but not" if len(others) == 1 else f"but not the other {len(others)}; the worst is"

@@ -10,7 +10,7 @@ from pplkit.geometry.poles import pole_counts
 from pplkit.geometry.tails import count_moments_of
 from pplkit.graph.node import Node, const
 from pplkit.graph.ops.draws import inverted, is_random, standard_normal
-from pplkit.graph.ops.moves import restrict
+from pplkit.graph.ops.moves import concat, restrict
 from pplkit.graph.ops.outcomes import conditional_moments
 from pplkit.graph.thresholds import has_steps, is_rounded, margins
 from pplkit.numerics.arrays import Array, evenly
@@ -48,18 +48,21 @@ def hides_rare_values(draws: Draws, node: Node, found: Moments) -> Array:
     if len(conditional_moments(node)) > 1 or not (has_steps(node) and draws.has_all):
         return hidden
     draws = draws.resampled(_DRAWS, rng)
-    if not _has_rare_edge(draws, node, rng):
+    if not (edges := _rare_edges(draws, node, rng)) and not is_rounded(node):
         return hidden
     points = density.free(draws.free)
     centre, whole = np.median(points, axis=0), density.target.discrete
+    parts = [(node, size), *((edge, edge.size) for edge in edges)]
+    joined, width = concat(parts), sum(length for _, length in parts)
     for factor in evenly(np.array([_SPREAD, _SPREAD_IF_FEW]), 1 + (size <= _FEW_ELEMENTS)):
         spread = centre + factor * (points - centre)
         spread = np.where(whole, np.round(spread), spread)
-        noisier = inverted([node], partial(_wide_noise, factor))
-        (values,) = Draws.at(density, spread).evaluate(noisier, size, rng)
-        hidden |= (np.abs(values - found.mean) > _FAR * factor * found.scale(0)).any(axis=0)
-    for i in np.flatnonzero(hidden) if size > 1 else []:
-        hidden[i] = _has_rare_edge(draws, restrict(node, np.array([i])), rng)
+        noisier = inverted([joined], partial(_wide_noise, factor))
+        (values,) = Draws.at(density, spread).evaluate(noisier, width, rng)
+        past = values[(values[:, size:] > 0).any(axis=1) | is_rounded(node), :size]
+        hidden |= (np.abs(past - found.mean) > _FAR * factor * found.scale(0)).any(axis=0)
+    for i in np.flatnonzero(hidden) if size > 1 and not is_rounded(node) else []:
+        hidden[i] = bool(_rare_edges(draws, restrict(node, np.array([i])), rng))
     return hidden
 
 
@@ -67,7 +70,11 @@ def _wide_noise(factor: float, size: int) -> Node:
     return factor * standard_normal(size)
 
 
-def _has_rare_edge(draws: Draws, node: Node, rng: np.random.Generator) -> bool:
-    """Rounding always has one, just past the values that were drawn."""
-    crossed = ((draws.evaluate([x], x.size, rng)[0] > 0).sum(axis=0) for x in margins(node))
-    return is_rounded(node) or any((np.minimum(n, len(draws) - n) < _FEW).any() for n in crossed)
+def _rare_edges(draws: Draws, node: Node, rng: np.random.Generator) -> list[Node]:
+    """The margins that draws seldom cross, signed so that they are positive beyond."""
+    found = []
+    for edge in margins(node):
+        above = (draws.evaluate([edge], edge.size, rng)[0] > 0).sum(axis=0)
+        if (rare := np.flatnonzero(np.minimum(above, len(draws) - above) < _FEW)).size:
+            found.append(restrict(edge, rare) * np.where(above[rare] < _FEW, 1.0, -1.0))
+    return found

@@ -29,7 +29,12 @@ _ROWS_SHOWN = 20
 # The shortest interval is narrowed down this many times, among so many tries each time.
 _NARROWINGS, _TRIED = 4, 17
 # NumPy's functions, beyond its ufuncs, that marginals can be given to, and their arrays.
-_FUNCTIONS = {"sum": 1, "prod": 1, "cumsum": 1, "max": 1, "min": 1, "dot": 2, "clip": 3, "where": 3}
+_FUNCTIONS = {
+    **dict.fromkeys(("sum", "mean", "prod", "cumsum", "max", "min", "argmax", "argmin"), 1),
+    "dot": 2,
+    "clip": 3,
+    "where": 3,
+}
 
 
 class Marginal(NDArrayOperatorsMixin):
@@ -250,10 +255,10 @@ class Marginal(NDArrayOperatorsMixin):
         name = function.__name__
         if name in ("shape", "ndim", "size"):
             return function(self.elements, *args[1:], **options)
-        if name not in _FUNCTIONS:
+        if name not in _FUNCTIONS or (name == "mean" and len(args) + len(options) == 1):
             raise InputError(
                 f"np.{name} cannot be applied to marginals; ufuncs and {', '.join(_FUNCTIONS)} "
-                "can. For the posterior mean or sd, call .mean() or .std()."
+                "can. np.mean needs an axis: for the posterior mean or sd, call .mean() or .std()."
             )
         count = _FUNCTIONS[name]
         given = dict(zip(["axis"], args[count:], strict=False))

@@ -115,7 +115,9 @@ class Refined(Law):
             message = f"Not reliable: the sd of {self._label(long[0])} hangs on a few draws"
             warnings.warn(f"{message}; use pk.fit.", UntrustedFitWarning, 5)
         if (failed := wanted[np.isnan(self._moments[1, wanted])]).size:
-            remedy = "Read fewer elements at once" if is_too_many else "Take its log"
+            remedy = (
+                "Read fewer elements at once" if is_too_many else "Take its log if it is positive"
+            )
             raise NotApplicableError(
                 f"The mean and sd of {self._label(failed[0])} hang on a tail too long to measure. "
                 f"{remedy}, or use its quantiles."

@@ -20,7 +20,6 @@ from pplkit.density.interface import LogDensity, Target
 from pplkit.density.model import Density
 from pplkit.density.target import GraphTarget
 from pplkit.density.variable import Variable
-from pplkit.graph.concavity import is_concave
 from pplkit.graph.evaluators.program import Program
 from pplkit.graph.ops.moves import concat
 from pplkit.graph.rewrite import substitute
@@ -85,12 +84,9 @@ class Recentred(GraphTarget):
     @cached_property
     def given_scales(self) -> Target:
         """Over the inner coordinates, with the others at typical values."""
-        return _Section(self, ~self.inner, self.start)
-
-    @cached_property
-    def is_concave_in_effects(self) -> bool:
-        graph = Holding(self.joint, ~self.inner, self.start).graph
-        return graph is not None and is_concave(graph.logp)
+        section = _Section(self, ~self.inner, self.start)
+        section.is_concave = Holding(self.joint, ~self.inner, self.start).is_concave
+        return section
 
     def _with_inner(self, program: Program, points: Array) -> Array:
         out = points.copy()
@@ -107,7 +103,7 @@ class Recentred(GraphTarget):
 class _Section(Holding):
     """Of a recentred density, whose graph would take long to fold constants into."""
 
-    graph = None
+    graph, is_concave = None, False
 
 
 def recentred(

@@ -1,6 +1,6 @@
 """The next values of a series, given its past."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ from pplkit.density.model import Density
 from pplkit.density.predictions import before_masking, prediction
 from pplkit.density.simulate import data_behind
 from pplkit.density.variable import Variable
-from pplkit.errors import DataError, InputError, PplkitError
+from pplkit.errors import DataError, InputError, NotApplicableError, PplkitError
+from pplkit.graph.lowering.lower import Lowering
 from pplkit.graph.lowering.tensor import Tensor, tensor
 from pplkit.graph.ops.moves import restrict
 from pplkit.methods.run import whole_number
@@ -26,6 +27,7 @@ from pplkit.workflow.new_data import labelled, new_data, source_of
 MAX_STEPS = 2000
 # A variable with one element for each time may lack this many of the first.
 _LACKING = 2
+_SAME = 1e-9
 
 
 def forecast(
@@ -83,6 +85,7 @@ def forecast(
             node = restrict(continued(lower, variable, past, axis, steps).node, ids.ravel())
         else:
             node = prediction(density, variable, shape, known, ids)
+        _require_same_past(source, variable, lower)
     except (ValueError, IndexError) as error:
         if isinstance(error, PplkitError):
             raise
@@ -94,6 +97,30 @@ def forecast(
     axes = source.naming.axes(name, past.shape)
     axes[axis] = _continued_labels(axes[axis], steps)
     return labelled(found, axes, coords)
+
+
+def _require_same_past(source: Posterior, variable: Any, lower: Lowering) -> None:
+    """A mean or a maximum over all times would take in the future, and so change the model."""
+    density, draws = source.density, source.sample.rows(np.arange(1))
+    for x in [] if variable in density.graphs.free else _parameters(density, variable):
+        old, new = density.lower(x), lower(x)
+        new = new.picked(new.ids[tuple(map(slice, old.shape))])
+        before, after = draws.evaluate([old.node, new.node], old.size, source.rng())
+        if not np.allclose(before, after, _SAME, _SAME * np.abs(before).max(), equal_nan=True):
+            raise NotApplicableError(
+                f"More steps would change the past of {variable.name}, as a mean or a maximum over "
+                "all times does. Centre and scale covariates outside the model, and leave a "
+                "latent series uncentred."
+            )
+
+
+def _parameters(density: Density, x: Any) -> Iterator[Any]:
+    """Of a distribution and any inside it; of anything else, itself."""
+    if x in density.graphs.free or not (x.owner and hasattr(x.owner.op, "dist_params")):
+        yield from [x] * getattr(x, "dtype", "").startswith("float")
+    else:
+        for each in x.owner.inputs:
+            yield from _parameters(density, each)
 
 
 def _series(source: Posterior, name: str) -> tuple[Any, Tensor]:

@@ -52,6 +52,8 @@ _ROOM, _REMEDY = 2e7, "give the widest priors lighter tails"
 _LAST_DIGITS = 1e-10
 # The observed variables that a report replicates, and the limits on the replicates of each.
 _REPLICATED, _REPLICATES = 3, (20, 400)
+# A multivariate outcome with up to this many columns is checked a column at a time.
+_COLUMNS = 4
 
 
 def predictive(
@@ -105,7 +107,7 @@ def predictive(
         rv = unmasked
     new: dict[Any, Any]
     if is_bambi(source.model) and len(data):
-        new, rows = at_new_rows(source.model, density, data, new_levels)
+        new, rows = at_new_rows(source.model, density, rv, data, new_levels)
         shape = (rows, *shape[1:])
     else:
         new = new_data(source, data)
@@ -147,7 +149,8 @@ def _with_new_groups(
                 + (
                     "Pass new_levels=True to draw new ones."
                     if found
-                    else "They have no population."
+                    else "New ones cannot be drawn, since no effect belongs to one group alone. "
+                    "For effects that sum to zero, use pm.ZeroSumNormal."
                 )
             )
         _require_room(DEFAULT_DRAWS, unseen.count)
@@ -307,10 +310,11 @@ def replicated_data(fit: Fit) -> dict[str, tuple[Array, Array]]:
         with suppress(PplkitError):  # a likelihood with no sampler has no predictive check
             free = source.draws.require_all("A predictive check").free
             rows = rng.choice(len(free[0]), affordable(_ROOM / 2, value.size, *_REPLICATES))
-            found[rv.name] = (
-                value.ravel(),
-                replicates(source.density, rv, [v[rows] for v in free], rng),
-            )
+            drawn = replicates(source.density, rv, [v[rows] for v in free], rng)
+            count = value.shape[-1] if rv.owner.op.ndim_supp and value.ndim > 1 else 1
+            for i in range(count if count <= _COLUMNS else 1):  # each has a scale of its own
+                own = slice(i, None, count) if 1 < count <= _COLUMNS else slice(None)
+                found[rv.name + f"[:, {i}]" * bool(own.step)] = value.ravel()[own], drawn[:, own]
     return {name: pair for name, pair in found.items() if pair[0].size}
 
 

@@ -71,7 +71,9 @@ def _worth_showing(fit: Fit) -> list[str]:
         )
 
     helpers = {v.name for v in density.variables if is_helper(v)}
-    return sorted((name for name in fit if name not in helpers), key=sizes)
+    for rv in density.observed:  # PyMC's own, for missing values and for ordinal outcomes
+        helpers |= {rv.name.removesuffix("_observed") + end for end in ("_unobserved", "_probs")}
+    return sorted([name for name in fit if name not in helpers] or fit, key=sizes)
 
 
 def _is_root(density: Density, v: Variable) -> bool:

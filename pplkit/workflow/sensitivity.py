@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import arviz_base
 import numpy as np
 import pandas as pd
-from arviz_stats import psense_summary
+from arviz_stats import psense
 
 from pplkit.graph.node import const
 from pplkit.numerics.arrays import Array
@@ -39,5 +39,5 @@ def sensitivity(draws: Draws, elements: Mapping[str, Array]) -> pd.DataFrame:
         groups[group] = {"all": untied(total[None], rng)}
     tree = arviz_base.from_dict(groups, sample_dims=["chain", "draw"])
     with warnings.catch_warnings(action="ignore"):
-        found = psense_summary(tree, threshold=THRESHOLD)
-    return found[["prior", "likelihood"]].set_axis(list(elements))
+        found = {group: psense(tree, group=group)["x"].values for group in ("prior", "likelihood")}
+    return pd.DataFrame(found, list(elements))

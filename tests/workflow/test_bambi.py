@@ -57,3 +57,12 @@ def test_draws_in_bambis_names_are_checked_saved_and_reported(mixed, tmp_path):
     again = pk.load(fit.save(tmp_path / "fit.nc"), model)
     assert again["Intercept"].mean() == fit["Intercept"].mean()
     assert "y ~ x + (1|g)" in again.report(tmp_path / "fit.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("count", [2, 120])
+def test_new_rows_have_their_own_trials(rows, count):
+    trials = rows.assign(n=10, s=np.arange(120) % 7)
+    fit = pk.fit(bambi.Model("p(s, n) ~ x", trials, family="binomial"), **QUIET)
+    new = trials[:count].assign(n=1000)
+    expected = 1000 * pk.predictive(fit, "p", new).mean()
+    np.testing.assert_allclose(pk.predictive(fit, data=new).mean(), expected, rtol=0.01)

@@ -79,3 +79,14 @@ def test_each_new_group_is_one_draw_from_the_population(centred):
     agrees(new, 4.5, 4.5 / 3 + 4 + 1)
     agrees(new["a"] - new["b"], 0, 2)
     agrees(new["a"] - new["c"], 0, 2 + 2 * 4)
+
+
+@pytest.mark.parametrize("centred", ["covariate", "level"])
+def test_a_model_whose_past_would_change_is_refused(centred):
+    with pm.Model():
+        level, x = LEVELS["walk"](pm.Normal.dist()), pm.Data("time", np.arange(30.0))
+        shift = x.mean() if centred == "covariate" else level.mean()
+        pm.Normal("y", level + x - shift, observed=SERIES)
+        fit = pk.fit(**QUIET)
+    with pytest.raises(pk.NotApplicableError, match="change the past of y"):
+        pk.forecast(fit, "y", 2, {"time": [30, 31]})
