@@ -32,8 +32,9 @@ if TYPE_CHECKING:
 _TOGETHER = 256
 # The most elements that a table or a figure waits to have sampled towards.
 _FEW_TILTED = 8
-# The quantiles between `ENDS` have their own promise, so they are refined only below this work.
-_CHEAP = 500
+# The quantiles between `ENDS` have their own promise, so they are refined only below this work,
+# counting this much for drawing each coordinate.
+_CHEAP, _FOR_COORDINATE = 500, 30
 # Predictive draws are repeated over the posterior's until there are about this many, room allowing.
 _PREDICTIVE_DRAWS, _ROOM = 16_000, 4_000_000
 
@@ -232,7 +233,8 @@ class Refined(Law):
     def ppf(self, q: Array, i: Array) -> Array:
         out, small = self.own.ppf(q, i), np.minimum(q, 1 - q)
         sides = np.where(q < 0.5, -1, 1)
-        is_cheap = self.source.density.target.work < _CHEAP
+        target = self.source.density.target
+        is_cheap = target.work + _FOR_COORDINATE * target.dim < _CHEAP
         is_tail = (small > 0) & (is_cheap | (small < ENDS[0] - NUDGE))
         for rows, side, tail in self._tails(i, sides, np.where(is_tail, small, np.nan)):
             out[rows] = side * tail.point(small[rows])
