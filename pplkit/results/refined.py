@@ -13,6 +13,7 @@ import numpy as np
 from pplkit.cache import cached
 from pplkit.checks.accuracy import Errors, Moments, is_long_tailed, noise_limit, noise_of
 from pplkit.checks.verdict import ENDS
+from pplkit.density.moments import has_every_moment
 from pplkit.errors import NotApplicableError, UntrustedFitWarning
 from pplkit.graph.node import Node
 from pplkit.graph.ops.draws import is_random
@@ -137,14 +138,16 @@ class Refined(Law):
             return source.moment_counts[source.density.columns[name][0]][elements]
         if self.parameters:  # a named family knows its own
             return np.full(elements.size, 2)
+        if has_every_moment(source.density, node) and not is_random(node):
+            return np.full(elements.size, 2)
         return moment_counts(source.sample, node, elements.size, not source.is_approximate)
 
     def _work_out(self, elements: Array) -> Array:
         """Store their moments, and return those that more draws did not settle."""
         node, moments = self.quantity.part(elements), self._own_moments[:, elements]
         counts, left = self._counts(node, elements), np.flatnonzero(np.isnan(moments[1]))
-        sample: Draws | None = self.source.sample
-        while left.size and sample:
+        sample = self.source.sample if left.size else None
+        while sample:
             moments[:, left], growth = self._from_sample(sample, elements[left])
             left, growth = (x[(growth > 1) & (counts[left] == 2)] for x in (left, growth))
             sample = self.source.larger(sample, growth, node) if left.size else None

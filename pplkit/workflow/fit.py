@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
+from textwrap import shorten
 from time import perf_counter
 
 import cloudpickle
@@ -25,6 +26,8 @@ ForkingPickler.register(pm.Model, lambda model: (cloudpickle.loads, (cloudpickle
 DEFAULT_BUDGET = 600.0
 # A route may take this share of the time that is left, if another comes after it.
 _SHARE = 0.8
+# The characters that an error spends on the names of the variables.
+_NAMES = 200
 
 
 def fit(
@@ -112,7 +115,7 @@ def run_fit(run: Run, budget: float | None = DEFAULT_BUDGET) -> Fit:
     best = min(filter(None, outcomes), key=_shortfall, default=None)
     record = "".join(f"\n  {attempt.method}: {attempt.outcome}" for attempt in attempts)
     hint = " The closest attempt is this error's .best." if best else ""
-    names = ", ".join(v.name for v in run.density.variables)
+    names = shorten(", ".join(v.name for v in run.density.variables), _NAMES, placeholder=" ...")
     raise NoTrustedFitError(
         f"No method gave a trusted posterior for {names}.{hint}{record}", best, tuple(attempts)
     )
