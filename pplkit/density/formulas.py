@@ -23,11 +23,12 @@ _PARAMETERS = {
     **{"Gamma": "shape rate", "Exponential": "rate", "InverseGamma": "shape scale"},
     **{"TruncatedNormal": "mean sd lower upper", "MvNormal": "mean covariance"},
     **{"Binomial": "n p", "NegativeBinomial": "size p", "ZeroSumNormal": "sd -"},
+    "WeibullBeta": "shape scale",
     **{"RandomWalk": "start step", "AutoRegressive": "coefficients sd start"},
 }
 # For symbolic distributions, the inputs that are parameters.
 _INPUTS = {"RandomWalk": slice(2), "AutoRegressive": slice(3), "LKJCholeskyCov": slice(1, None)}
-_SUM, _PRODUCT, _POWER, _ATOM = range(4)
+_SUM, _MATRIX, _PRODUCT, _POWER, _ATOM = range(5)
 _INFIX = {
     **{ps.Add: (" + ", _SUM), ps.Sub: (" − ", _SUM), ps.Pow: ("^", _POWER)},
     **{ps.Mul: (" · ", _PRODUCT), ps.TrueDiv: (" / ", _PRODUCT)},
@@ -100,9 +101,10 @@ class _Printer:
         if isinstance(op, Subtensor | AdvancedSubtensor):
             index = (self._index(i, depth + 1) for i in get_idx_list(inputs, op.idx_list))
             return f"{self._text(inputs[0], depth + 1, _ATOM)}[{', '.join(index)}]", _ATOM
-        is_infix = isinstance(op, Elemwise) and type(scalar) in _INFIX
-        if is_infix or name == "Dot":
-            sign, own = _INFIX[type(scalar)] if is_infix else (" @ ", _PRODUCT)
+        if name == "Dot":
+            return " @ ".join(self._text(a, depth + 1, _ATOM) for a in inputs), _MATRIX
+        if isinstance(op, Elemwise) and type(scalar) in _INFIX:
+            sign, own = _INFIX[type(scalar)]
             later = own + (not isinstance(scalar, ps.Add | ps.Mul))
             parts = (self._text(a, depth + 1, later if i else own) for i, a in enumerate(inputs))
             return sign.join(parts), own
@@ -131,7 +133,7 @@ class _Printer:
             label = labels[i] if i < len(labels) else ""
             text = self._text(_reciprocal(parameter) if label == "rate" else parameter, depth)
             shown += [f"{label} = {text}" if label else text] * (label != "-")
-        return f"{family}({', '.join(shown)})"
+        return f"{family.replace('WeibullBeta', 'Weibull')}({', '.join(shown)})"
 
 
 def _is_distribution(x: Any) -> bool:

@@ -190,8 +190,8 @@ def _continued_labels(past: pd.Index, steps: int) -> pd.Index:
     if isinstance(past, pd.PeriodIndex):
         return pd.period_range(past[-1] + 1, periods=steps, name=past.name)
     is_dates = past.inferred_type in ("date", "datetime", "datetime64") and len(past) > 2
-    if is_dates and (frequency := pd.infer_freq(dates := pd.DatetimeIndex(past))):
-        return pd.date_range(dates[-1], periods=steps + 1, freq=frequency, name=past.name)[1:]
+    if is_dates and (dates := pd.DatetimeIndex(past, freq="infer")).freq:
+        return pd.date_range(dates[-1], periods=steps + 1, freq=dates.freq, name=past.name)[1:]
     gaps = np.unique(np.diff(past)) if pd.api.types.is_numeric_dtype(past) else np.empty(0)
     if gaps.size and np.allclose(gaps, gaps[0]):
         return pd.Index(past[-1] + gaps[0] * np.arange(1, steps + 1), name=past.name)

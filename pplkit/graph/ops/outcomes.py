@@ -72,10 +72,8 @@ class FromScipy(Outcome):
         """For a standard normal `z`, of the middle one of three parts with these probabilities."""
         z, below, inside, above, *given = np.broadcast_arrays(z, below, inside, above, *args)
         lower, upper = below + inside * special.ndtr(z), above + inside * special.ndtr(-z)
-        x, least = (
-            np.empty(z.shape),
-            _LEAST_OF_COUNTS if hasattr(self.distribution, "pmf") else TINY,
-        )
+        x = np.empty(z.shape)
+        least = _LEAST_OF_COUNTS if hasattr(self.distribution, "pmf") else TINY
         for method, tail, rows in (("isf", upper, upper < lower), ("ppf", lower, upper >= lower)):
             x[rows] = self.call(method, tail[rows].clip(least), *(arg[rows] for arg in given))
         return x
