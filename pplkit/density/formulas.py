@@ -12,7 +12,7 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, get_idx_list
 
 from pplkit.density.model import PLACEHOLDER, Density
-from pplkit.density.variable import family_of
+from pplkit.density.variable import family_of, is_distribution
 
 # What each family calls the parameters in PyMC's graph. A dash leaves one out, and a rate is held
 # there as a scale.
@@ -68,7 +68,7 @@ class _Printer:
         return text if len(text) <= _LONGEST else self._in_brief(x)
 
     def _in_brief(self, x: Any) -> str:
-        if _is_distribution(x):
+        if is_distribution(x):
             return self._distribution(x, _DEEPEST)
         return f"f({', '.join(self._reads(x))})"
 
@@ -79,9 +79,9 @@ class _Printer:
         """In brackets if it binds less tightly than that."""
         if x in self.named:
             return x.name
-        if not (_is_distribution(x) or self._reads(x)):
+        if not (is_distribution(x) or self._reads(x)):
             return _constant(np.squeeze(self.density.lower.value(x)))
-        if depth >= _DEEPEST and not _is_distribution(x):
+        if depth >= _DEEPEST and not is_distribution(x):
             return self._in_brief(x)
         text, own = self._expanded(x, depth)
         return f"({text})" if own < binding else text
@@ -89,7 +89,7 @@ class _Printer:
     def _expanded(self, x: Any, depth: int) -> tuple[str, int]:
         op, inputs = x.owner.op, x.owner.inputs
         scalar, name = getattr(op, "scalar_op", None), type(getattr(op, "core_op", op)).__name__
-        if _is_distribution(x):
+        if is_distribution(x):
             return self._distribution(x, depth + 1), _ATOM
         is_copy = isinstance(scalar, ps.Cast | ps.Identity) or isinstance(op, DimShuffle | ViewOp)
         if isinstance(op, DimShuffle) and list(op.shuffle) != sorted(op.shuffle):
@@ -134,10 +134,6 @@ class _Printer:
             text = self._text(_reciprocal(parameter) if label == "rate" else parameter, depth)
             shown += [f"{label} = {text}" if label else text] * (label != "-")
         return f"{family.replace('WeibullBeta', 'Weibull')}({', '.join(shown)})"
-
-
-def _is_distribution(x: Any) -> bool:
-    return bool(x.owner) and hasattr(x.owner.op, "dist_params")
 
 
 def _reciprocal(x: Any) -> Any:

@@ -55,8 +55,6 @@ _IN_SCIPY: dict[str, tuple[Any, Callable[..., dict[str, Node]]]] = {
     "BetaBinomial": (stats.betabinom, lambda n, a, b: {"n": n, "a": a, "b": b}),
 }
 _BOUNDED = ("beta", "bernoulli", "binom", "betabinom")
-# Families whose every value depends on those before it.
-_SERIES = ("AutoRegressive", "RandomWalk", "GARCH11", "EulerMaruyama")
 # The work in a draw that PyTensor makes for one point at a time.
 _SLOW_DRAW = 2e5
 
@@ -170,10 +168,6 @@ def growth(node: Node) -> list[tuple[Node, int]]:
         return [(mean, 0), (variance**0.5, 1)]
     named = zip(op.names, node.args, strict=True)
     return [(arg, 0) for name, arg in named if name in ("loc", "scale", "mu")]
-
-
-def is_series(rv: Any) -> bool:
-    return family_of(whole(rv)) in _SERIES
 
 
 def before_masking(density: Density, variable: Any) -> Any:

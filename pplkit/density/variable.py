@@ -80,6 +80,11 @@ class Variable:
         return found if np.allclose(found.backward(trial), values[2:], rtol=_ROUNDING) else None
 
 
+def is_distribution(x: Any) -> bool:
+    """Whether a variable of PyMC's graph is a draw from one."""
+    return bool(x.owner) and hasattr(x.owner.op, "dist_params")
+
+
 def family_of(rv: Any) -> str:
     """The distribution's name in PyMC, such as "Normal"."""
     name = type(rv.owner.op).__name__.removesuffix("RV")

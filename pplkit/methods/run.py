@@ -116,7 +116,8 @@ class Run:
         naming = Naming(shapes, dict(model.named_vars_to_dims), coords)
         names = _var_names(density, var_names)
         if var_names is None:
-            names = tuple(name for name in names if name not in {*hidden(model), PLACEHOLDER})
+            left_out = {*hidden(model), PLACEHOLDER}
+            names = tuple(name for name in names if name not in left_out)
         require_room(draws or DEFAULT_DRAWS, {name: naming.size(name) for name in names})
         return cls(
             model, with_start(density), naming, rng, clock, draws, names, var_names is not None

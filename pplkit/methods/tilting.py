@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pplkit.checks.accuracy import Moments, noise_limit
+from pplkit.checks.accuracy import Moments, noise_limit, standard_error
 from pplkit.checks.verdict import LEAST_TAIL, TAIL_NOISE
 from pplkit.graph.node import Node, work_of
 from pplkit.graph.ops.outcomes import conditional_moments
@@ -66,7 +66,7 @@ class Tilted:
 
         def estimate(x: Array, weights: Array) -> tuple[float, float]:
             value = weights @ x[:, 0]
-            return float(value), float(np.linalg.norm(weights * (x[:, 0] - value)))
+            return float(value), float(standard_error(x[:, 0] - value, weights))
 
         def shortfall(x: Array, weights: Array) -> float:
             value, error = estimate(x, weights)

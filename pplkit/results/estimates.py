@@ -48,7 +48,8 @@ def hides_rare_values(draws: Draws, node: Node, found: Moments) -> Array:
     if len(conditional_moments(node)) > 1 or not (has_steps(node) and draws.has_all):
         return hidden
     draws = draws.resampled(_DRAWS, rng)
-    if not (edges := _rare_edges(draws, node, rng)) and not is_rounded(node):
+    edges, rounds = _rare_edges(draws, node, rng), is_rounded(node)
+    if not (edges or rounds):
         return hidden
     points = density.free(draws.free)
     centre, whole = np.median(points, axis=0), density.target.discrete
@@ -59,9 +60,9 @@ def hides_rare_values(draws: Draws, node: Node, found: Moments) -> Array:
         spread = np.where(whole, np.round(spread), spread)
         noisier = inverted([joined], partial(_wide_noise, factor))
         (values,) = Draws.at(density, spread).evaluate(noisier, width, rng)
-        past = values[(values[:, size:] > 0).any(axis=1) | is_rounded(node), :size]
+        past = values[(values[:, size:] > 0).any(axis=1) | rounds, :size]
         hidden |= (np.abs(past - found.mean) > _FAR * factor * found.scale(0)).any(axis=0)
-    for i in np.flatnonzero(hidden) if size > 1 and not is_rounded(node) else []:
+    for i in np.flatnonzero(hidden) if size > 1 and not rounds else []:
         hidden[i] = bool(_rare_edges(draws, restrict(node, np.array([i])), rng))
     return hidden
 

@@ -18,11 +18,9 @@ from pplkit.density.model import PLACEHOLDER
 from pplkit.errors import InputError, PplkitError, TooLargeError
 from pplkit.numerics.arrays import Array
 from pplkit.numerics.normal import Normal
-from pplkit.results.marginal import Marginal
+from pplkit.results.marginal import ROWS_SHOWN, Marginal
 from pplkit.results.naming import Naming
 from pplkit.results.posterior import Posterior
-
-_ROWS_SHOWN = 20
 
 
 def _workflow(module: str) -> Any:
@@ -261,7 +259,7 @@ class Fit:
         return pd.concat(frames) if frames else pd.DataFrame()
 
     def _notes(self, rows: int) -> list[str]:
-        shown = self.var_names[:_ROWS_SHOWN]
+        shown = self.var_names[:ROWS_SHOWN]
         notes = [f"{name} ~ {self[name].describe()}" for name in shown if self[name].parameters]
         hidden = sum(map(self.naming.size, self.var_names)) - rows
         notes += [f"and {hidden:,} more rows in summary()"] * (hidden > 0)
@@ -272,7 +270,7 @@ class Fit:
         ]
         return [*notes, f"{self.method}, {sum(self.seconds.values()):.2g} s"]
 
-    def text(self, rows: int = _ROWS_SHOWN) -> str:
+    def text(self, rows: int = ROWS_SHOWN) -> str:
         """The verdict, the first rows of the summary, and how they were obtained."""
         table = self.summary_of(None, rows).to_string(float_format="{:.5g}".format)
         return "\n".join([self.verdict, *[table] * bool(self.var_names), *self._notes(rows)])
@@ -282,10 +280,10 @@ class Fit:
 
     def _repr_html_(self) -> str:
         colour = "#1a7f37" if self.trusted else "#cf222e"
-        table = self.summary_of(None, _ROWS_SHOWN).to_html(float_format="{:.5g}".format)
+        table = self.summary_of(None, ROWS_SHOWN).to_html(float_format="{:.5g}".format)
         return (
             f'<p style="color:{colour}"><strong>{html.escape(self.verdict)}</strong></p>{table}'
-            f"<p>{'<br>'.join(map(html.escape, self._notes(_ROWS_SHOWN)))}</p>"
+            f"<p>{'<br>'.join(map(html.escape, self._notes(ROWS_SHOWN)))}</p>"
             f"<details><summary>Checks</summary>{self.checks._repr_html_()}</details>"
         )
 

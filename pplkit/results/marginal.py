@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 # The characters of a constant in the name of a function of it.
 _SHOWN = 20
-_ROWS_SHOWN = 20
+# The rows of a summary that a repr shows.
+ROWS_SHOWN = 20
 # The shortest interval is narrowed down this many times, among so many tries each time.
 _NARROWINGS, _TRIED = 4, 17
 # NumPy's functions, beyond its ufuncs, that marginals can be given to, and their arrays.
@@ -217,8 +218,8 @@ class Marginal(NDArrayOperatorsMixin):
         return f"{self.name} ~ {self.describe()}: mean {mean:.4g}, sd {sd:.4g}"
 
     def _repr_html_(self) -> str:
-        table = self.ravel()[:_ROWS_SHOWN].summary()
-        table.index = pd.Index(labels_of(self.name, self.axes)[:_ROWS_SHOWN])
+        table = self.ravel()[:ROWS_SHOWN].summary()
+        table.index = pd.Index(labels_of(self.name, self.axes)[:ROWS_SHOWN])
         hidden = self.elements.size - len(table)
         note = f"{self.name} ~ {self.describe()}" + f"; {hidden:,} more rows in summary()" * (
             hidden > 0

@@ -8,6 +8,7 @@ import numpy as np
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
+from pplkit.cache import cached
 from pplkit.density.model import Density
 from pplkit.density.predictions import drawn
 from pplkit.density.variable import Variable, family_of
@@ -52,6 +53,7 @@ def unseen_groups(density: Density, variable: Any, new: Mapping[Any, Array]) -> 
                     yield Unseen(given[0], table, axis, count)
 
 
+@cached
 def looked_up(density: Density) -> set[Node]:
     """The variables in tables that are indexed by more places than they have, as groups' are."""
     found: set[Node] = set()

@@ -9,7 +9,7 @@ import pandas as pd
 from pplkit.density.model import Density
 from pplkit.density.predictions import before_masking, prediction
 from pplkit.density.simulate import data_behind
-from pplkit.density.variable import Variable
+from pplkit.density.variable import Variable, is_distribution
 from pplkit.errors import DataError, InputError, NotApplicableError, PplkitError
 from pplkit.graph.lowering.lower import Lowering
 from pplkit.graph.lowering.tensor import Tensor, tensor
@@ -116,7 +116,7 @@ def _require_same_past(source: Posterior, variable: Any, lower: Lowering) -> Non
 
 def _parameters(density: Density, x: Any) -> Iterator[Any]:
     """Of a distribution and any inside it; of anything else, itself."""
-    if x in density.graphs.free or not (x.owner and hasattr(x.owner.op, "dist_params")):
+    if x in density.graphs.free or not is_distribution(x):
         yield from [x] * getattr(x, "dtype", "").startswith("float")
     else:
         for each in x.owner.inputs:

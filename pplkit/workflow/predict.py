@@ -14,7 +14,7 @@ from pplkit.checks.verdict import Check
 from pplkit.density.bambi import is_bambi
 from pplkit.density.bambi_rows import at_new_rows
 from pplkit.density.model import Density
-from pplkit.density.predictions import before_masking, is_series, prediction
+from pplkit.density.predictions import before_masking, prediction
 from pplkit.density.prior import improper, prior_draws
 from pplkit.density.simulate import parameters, simulate, whole
 from pplkit.density.variable import family_of
@@ -113,7 +113,7 @@ def predictive(
         new = new_data(source, data)
         shape = new_shape(density, rv, shape, new)
         new = _with_new_groups(density, rv, new, new_levels)
-    if new and is_series(rv):
+    if new and time_axis(whole(rv)) is not None:
         raise InputError(
             f"{rv.name} is a series, which new data would start afresh. To continue it, use "
             "pk.forecast."

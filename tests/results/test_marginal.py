@@ -53,3 +53,12 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises(pk.InputError, match=cause):
             call()
+
+
+def test_the_shortest_interval():
+    with pm.Model():
+        pm.Exponential("wait", 1)
+        pm.Normal("x", [0, 5], 2)
+        fit = pk.fit(**QUIET)
+    np.testing.assert_allclose(fit["wait"].hdi(0.9), [0, np.log(10)], atol=1e-3)
+    np.testing.assert_allclose(fit["x"].hdi(0.9), fit["x"].interval(0.9), atol=1e-3)
