@@ -27,7 +27,7 @@ _UNDECIDED_GROWTH = 2.0
 # Where there is no sd, the median and the gap between these quantiles stand in for the moments.
 STAND_INS = np.array([0.25, 0.5, 0.75])
 # The sds that count as one, for each of `Moments.rows`.
-_UNITS = np.array([[1], [1], [ENDS_SLACK], [ENDS_SLACK]])
+UNITS = np.array([[1], [1], [ENDS_SLACK], [ENDS_SLACK]])
 # The most draws sorted, and the limits on the share of them over which a quantile's slope is taken.
 _SORTED, _REACH = 8192, (0.004, 0.03)
 # Past this kurtosis, an sd needs over four times the draws that a mean does.
@@ -149,9 +149,9 @@ class Errors:
     def of(cls, fit: Moments, reference: Moments, columns: Columns) -> "Errors":
         counted = np.isfinite(fit.rows + reference.rows) & ~columns.discrete
         counted[:2] = True  # a discrete quantile may jump for the least change
-        size = np.where(counted, fit.errors(reference, columns.floor) / _UNITS, 0)
+        size = np.where(counted, fit.errors(reference, columns.floor) / UNITS, 0)
         with np.errstate(all="ignore"):
-            noise = counted * reference.noise / reference.scale(columns.floor) / _UNITS
+            noise = counted * reference.noise / reference.scale(columns.floor) / UNITS
             ratio = fit.sd / reference.sd
         return cls(columns.counted(size), np.nan_to_num(noise), ratio, columns)
 
@@ -184,7 +184,7 @@ class Errors:
         # Of clear failures that noise cannot tell apart, name the first, whatever the seed.
         clear = (size - margin > TOLERANCE) & (size + margin >= (size - margin).max())
         i = int(np.argmax(clear if clear.any() else size + margin))
-        passed, unit, message = size[i] + margin[i] <= TOLERANCE, _UNITS[row, 0], self._told(row, i)
+        passed, unit, message = size[i] + margin[i] <= TOLERANCE, UNITS[row, 0], self._told(row, i)
         if passed or size[i] - margin[i] <= TOLERANCE:
             message += f" (Monte Carlo error {unit * self.noise[row, i]:.2g})" * bool(margin[i])
             message = (
@@ -199,7 +199,7 @@ class Errors:
         label, ratio, size = (
             self.columns.label(i),
             self.ratio[i],
-            self.size[row, i] * _UNITS[row, 0],
+            self.size[row, i] * UNITS[row, 0],
         )
         if row != 1:
             what = f"{ENDS[row - 2]:.0%} quantile" if row else "mean"
@@ -246,7 +246,7 @@ def end_noise(noise: Array, count: int) -> Array:
 def noise_of(found: Moments, columns: Columns) -> Array:
     """Each column's worst Monte Carlo error, in the units of `Errors`."""
     with np.errstate(all="ignore"):
-        noise = found.noise / found.scale(columns.floor) / _UNITS
+        noise = found.noise / found.scale(columns.floor) / UNITS
     noise[2:] = end_noise(noise[2:], found.mean.size) * ~columns.discrete
     return columns.counted(noise.max(axis=0))
 

@@ -9,9 +9,9 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pplkit.checks.accuracy import STAND_INS, Errors, Moments, not_measured
+from pplkit.checks.accuracy import STAND_INS, UNITS, Errors, Moments, not_measured
 from pplkit.checks.mcmc import divergence_check, mcmc_checks
-from pplkit.checks.verdict import ENDS_SLACK, TOLERANCE, Check
+from pplkit.checks.verdict import TOLERANCE, Check
 from pplkit.density.bambi import with_helpers
 from pplkit.errors import InputError
 from pplkit.geometry.poles import without_poles
@@ -212,5 +212,5 @@ def _accuracy(run: Run, values: Array, reference: Fit, moment_counts: Array) -> 
     noise = right.sd / np.sqrt(
         np.concatenate([source.effective_size(n, e) for n, (_, e) in columns])
     )
-    right = replace(right, noise=noise * np.array([[1], [1], [ENDS_SLACK], [ENDS_SLACK]]))
+    right = replace(right, noise=noise * UNITS)
     return Errors.of(found, right, run.columns(np.full(heavy.size, 2))).checks("use pk.fit")

@@ -114,7 +114,6 @@ def _as_stored(fit: Fit) -> Any:
         "seconds": dict(fit.seconds),
         "attempts": [asdict(attempt) for attempt in fit.attempts],
         "families": {},
-        "seed": source.seed,
     }
     arrays: dict[str, Array] = {"moment counts": source.moment_counts}
     for name in fit.var_names:
