@@ -27,4 +27,5 @@ clean:
 $(READY): pyproject.toml constraints.txt
 	@test -x $(BIN)/python || { python="$$(PYTHON='$(PYTHON)' sh .ci/find-python)" && "$$python" -m venv .venv; }
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m compileall -q pplkit models  # as pip does for any other install
 	@touch $@

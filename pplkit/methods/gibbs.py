@@ -13,9 +13,10 @@ from pplkit.errors import NotApplicableError, TooLargeError
 from pplkit.geometry.bulk import dispersed_starts, jumping
 from pplkit.geometry.poles import without_poles
 from pplkit.geometry.tails import count_moments
-from pplkit.methods.chains import Chain, advance, by_variable, sweep_of
+from pplkit.methods.chains import advance
 from pplkit.methods.cross_check import cross_checks
 from pplkit.methods.drawing import until_passed
+from pplkit.methods.gibbs_sweep import by_variable, sweep_of
 from pplkit.methods.pilots import pilot_chains
 from pplkit.methods.run import (
     MAX_STORED,
@@ -120,7 +121,7 @@ def run_gibbs(run: Run, tune: int = 500, chains: int = 4) -> Fit:
         run.clock.lap("check")
     else:
         running = [
-            Chain(sweep, start, rng)
+            sweep.chain(start, rng)
             for start, rng in zip(starts, run.rng.spawn(chains), strict=True)
         ]
     advance(running, tune, record=False)

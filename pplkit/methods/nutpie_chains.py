@@ -51,8 +51,8 @@ class _Chain:
         self.worker, self._progress = Worker(machine), [0]
         dim, pending, progress = starts.shape[1], cycle(starts), self._progress
         model = CompiledPyMCModel(
-            compiled_logp_func=self.worker.kernel.log_density,
-            compiled_expand_func=self.worker.kernel.keep_point,
+            compiled_logp_func=self.worker.kernel["log_density"],
+            compiled_expand_func=self.worker.kernel["keep_point"],
             initial_point_func=lambda seed: next(pending).copy(),
             user_data=self.worker.header,
             n_expanded=dim,

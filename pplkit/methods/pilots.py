@@ -5,7 +5,8 @@ import numpy as np
 from pplkit.density.coordinates import Holding
 from pplkit.geometry.peak import climb_from
 from pplkit.geometry.starts import scattered_starts
-from pplkit.methods.chains import Chain, Sweep, advance, by_variable
+from pplkit.methods.chains import Chain, advance
+from pplkit.methods.gibbs_sweep import GibbsSweep, by_variable
 from pplkit.numerics.arrays import TINY, Array, affordable
 from pplkit.numerics.normal import Normal
 
@@ -23,7 +24,9 @@ _STEP_VARIANCE = 1 / 12
 _AMONG = 1e-3
 
 
-def pilot_chains(sweep: Sweep, chains: int, rng: np.random.Generator) -> tuple[list[Chain], Array]:
+def pilot_chains(
+    sweep: GibbsSweep, chains: int, rng: np.random.Generator
+) -> tuple[list[Chain], Array]:
     """Short chains from the prior that reached high density, those furthest apart first.
 
     The main chains go on from the first of these, so if there are several modes they disagree.
@@ -43,7 +46,7 @@ def pilot_chains(sweep: Sweep, chains: int, rng: np.random.Generator) -> tuple[l
             frame = Normal(held.start, np.ones(held.dim))
             starts[row, plain] = climb_from(held, held.start[None], frame, *_CLIMB).points[0]
     pilots = [
-        Chain(sweep, start, stream) for start, stream in zip(starts, rng.spawn(count), strict=True)
+        sweep.chain(start, stream) for start, stream in zip(starts, rng.spawn(count), strict=True)
     ]
     advance(pilots, _PILOT_SWEEPS // 2, record=False)
     _, states = advance(pilots, _PILOT_SWEEPS // 2, record=False, stops=_STOPS)
@@ -68,5 +71,5 @@ def pilot_chains(sweep: Sweep, chains: int, rng: np.random.Generator) -> tuple[l
     chosen = [pilots[i] for i in order]
     for stream in rng.spawn(max(0, chains - len(chosen))):
         state = density.free(by_variable(density, chosen[len(chosen) % len(order)].state[None]))[0]
-        chosen.append(Chain(sweep, state, stream))
+        chosen.append(sweep.chain(state, stream))
     return chosen, points.reshape(count, _STOPS, -1)[order[chains:]]

@@ -6,6 +6,7 @@ Jones and Pewsey (2009). Sinh-arcsinh distributions.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +19,20 @@ _SKEWS = np.linspace(-1, 1, 21)
 _MEMORY = 10
 
 
+def bent(y: Any, skew: Any) -> Any:
+    """For arrays, or the kernel's slots."""
+    return np.sinh(np.arcsinh(y) + skew)
+
+
+def log_stretch(y: Any, skew: Any) -> Any:
+    """The log of the slope of `bent`."""
+    angle = np.arcsinh(y)
+    return np.log(np.cosh(angle + skew) / np.cosh(angle))
+
+
 @dataclass(frozen=True)
 class Skewed:
-    """x = centre + width * sinh(arcsinh(y) + skew), where y is `normal.at(z)`."""
+    """x = centre + width * bent(y, skew), where y is `normal.at(z)`."""
 
     centre: Array
     width: Array
@@ -40,16 +52,12 @@ class Skewed:
 
     def at(self, z: Array) -> tuple[Array, Array]:
         """The points, and the log Jacobian there but for a constant."""
-        angle = np.arcsinh(self.normal.at(z))
-        return self.centre + self.width * np.sinh(angle + self.skew), self._log_jacobian(angle)
+        y = self.normal.at(z)
+        return self.centre + self.width * bent(y, self.skew), log_stretch(y, self.skew).sum(axis=1)
 
-    def standardised(self, x: Array) -> tuple[Array, Array]:
-        """The inverse of `at`, with the same log Jacobian."""
-        angle = np.arcsinh((x - self.centre) / self.width) - self.skew
-        return self.normal.standardised(np.sinh(angle)), self._log_jacobian(angle)
-
-    def _log_jacobian(self, angle: Array) -> Array:
-        return np.log(np.cosh(angle + self.skew) / np.cosh(angle)).sum(axis=1)
+    def standardised(self, x: Array) -> Array:
+        """The inverse of `at`."""
+        return self.normal.standardised(bent((x - self.centre) / self.width, -self.skew))
 
     def fitted(self, draws: Array) -> "Skewed":
         """The one under which these draws are nearest to normal, by maximum likelihood."""
@@ -59,6 +67,6 @@ class Skewed:
         angles = np.arcsinh((draws - centre) / width) - _SKEWS[:, None, None]
         spreads = np.log(np.sinh(angles).var(axis=1) + share) / 2
         skew = _SKEWS[np.argmax(np.log(np.cosh(angles)).mean(axis=1) - spreads, axis=0)]
-        y = np.sinh(np.arcsinh((draws - centre) / width) - skew)
+        y = bent((draws - centre) / width, -skew)
         cov = (1 - share) * np.atleast_2d(np.cov(y.T)) + share * np.eye(len(centre))
         return Skewed(centre, width, skew, Normal(y.mean(axis=0), np.linalg.cholesky(cov)))

@@ -5,7 +5,7 @@ one or two rounds, so the cost is linear in their number; what is left is factor
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ from pplkit.graph.ops import elementwise as fn
 from pplkit.graph.ops import matrices
 from pplkit.graph.ops.linear import fold, scatter, total
 from pplkit.graph.ops.moves import concat, gather
+from pplkit.graph.ops.sparse import Elimination, Substitution
 from pplkit.numerics.arrays import Array
 from pplkit.structure.links import Affine, LinkError
 
@@ -82,16 +83,6 @@ def pairs_in_rows(a: Affine, b: Affine) -> tuple[Array, Array]:
     return b.entries_of(a.row)
 
 
-@dataclass(frozen=True)
-class _Round:
-    gone: Array  # the elements eliminated, among those that were left
-    kept: Array
-    pivots: Node
-    pivot_of: Array  # for each multiplier, its place in `gone` and in `kept`
-    neighbour_of: Array
-    multipliers: Node
-
-
 class Root(ABC):
     """A matrix R with RR' = Q."""
 
@@ -124,76 +115,102 @@ class Factorisation(Root):
     def __init__(
         self, precision: Precision, most: float = np.inf, incomplete: bool = False
     ) -> None:
-        self.precision = precision
-        self.rounds: list[_Round] = []
-        self._left = np.arange(precision.dim)
-        self._pivots: list[tuple[Node, Array]] = []
-        while precision.dim and (chosen := _next_round(precision, incomplete)):
+        self.precision, dim = precision, precision.dim
+        pattern = _Pattern(precision.keys, dim)
+        while pattern.left.size and (chosen := _next_round(pattern, incomplete)):
             gone, filled, work = chosen
             most = _left_of(most, work)
-            step, precision = _eliminate(precision, gone, filled)
-            self.rounds.append(step)
-            self._pivots.append((step.pivots, self._left[step.gone]))
-            self._left = self._left[step.kept]
-        _left_of(most, precision.dim**3 / _DENSE_SPEED)
-        self.dense = m = precision.dim
+            pattern.eliminate(gone, filled)
+        self._left, self.dense = pattern.left, (m := pattern.left.size)
+        _left_of(most, m**3 / _DENSE_SPEED)
         if m > MAX_DENSE:
             raise LinkError(f"a dense block of {m:,} elements, past the limit of {MAX_DENSE:,}")
+        fill = pattern.size + bool(m) - precision.keys.size  # and a zero for the dense block
+        padded = concat([(precision.values, precision.keys.size), (const(0), fill)])
+        values = Elimination(pattern.updates, pattern.size + bool(m))(padded)
+        self._gone, diagonal = np.setdiff1d(np.arange(dim), self._left), precision.diagonal
+        self._pivots = pivots = gather(values, diagonal[self._gone])
+        self._edges = np.hstack([np.empty((3, 0), np.intp), *pattern.edges])
+        _, columns, places = self._edges
+        by_edge = gather(pivots**-1.0, np.searchsorted(self._gone, columns))
+        self._multipliers = gather(values, places) * by_edge
+        self._forwards = Substitution([edges[:2] for edges in pattern.edges], dim)
         if m:
-            places = np.full(m * m, precision.keys.size)
-            rows, columns = np.divmod(precision.keys, m)
-            places[precision.keys] = places[columns * m + rows] = np.arange(precision.keys.size)
-            padded = concat([(precision.values, precision.keys.size), (const(0), 1)])
-            self._lower = matrices.cholesky(gather(padded, places), 1, m)
-            self._pivots.append((gather(self._lower, np.arange(m) * (m + 1)) ** 2.0, self._left))
-        logs = (total(fn.log(pivots), at.size) for pivots, at in self._pivots)
-        self.log_determinant, self.soundness = sum(logs, const(0)), self._least_share()
+            self._lower = matrices.cholesky(gather(values, pattern.dense_places()), 1, m)
+            own = gather(self._lower, np.arange(m) * (m + 1)) ** 2.0
+            pivots = concat([(pivots, dim - m), (own, m)])
+        self.log_determinant = total(fn.log(pivots), dim)
+        shares = pivots / gather(precision.values, diagonal[np.r_[self._gone, self._left]])
+        self.soundness = fold(fn.minimum, shares, np.arange(dim)[None])
 
-    def _least_share(self) -> Node:
-        """Of a pivot in its diagonal element."""
-        precision = self.precision
-        shares = [
-            (pivots / gather(precision.values, precision.diagonal[at]), at.size)
-            for pivots, at in self._pivots
-        ]
-        return fold(fn.minimum, concat(shares), np.arange(precision.dim)[None])
+    def _by_diagonal(self, x: Node, power: float, dense: Callable[[Node], Node]) -> Node:
+        """Eliminated elements times that power of their pivots, and a function of the others."""
+        if not self.dense:
+            return x * self._pivots**power
+        dim = self.precision.dim
+        rest = _into(dense(gather(x, self._left)), self._left, dim)
+        return x * _into(self._pivots**power, self._gone, dim) + rest
 
     def whitened(self, b: Node) -> Node:
-        parts = []
-        for step in self.rounds:
-            part = gather(b, step.gone)
-            parts.append((part * step.pivots**-0.5, step.gone.size))
-            passed = step.multipliers * gather(part, step.pivot_of)
-            b = gather(b, step.kept) - _into(passed, step.neighbour_of, step.kept.size)
-        if m := self.dense:
-            parts.append((matrices.solve(self._lower, b, (1, m, 1)), m))
-        return gather(concat(parts), np.argsort(self._order))
+        solved, shape = self._forwards(self._multipliers, b), (1, self.dense, 1)
+        return self._by_diagonal(solved, -0.5, lambda x: matrices.solve(self._lower, x, shape))
 
     def coloured(self, z: Node) -> Node:
-        x = const([])
-        if m := self.dense:
-            x = matrices.solve(self._lower, gather(z, self._left), (1, m, 1), transposed=True)
-        for step, (_, at) in reversed(list(zip(self.rounds, self._pivots, strict=False))):
-            passed = step.multipliers * gather(x, step.neighbour_of)
-            part = gather(z, at) * step.pivots**-0.5 - _into(passed, step.pivot_of, at.size)
-            joined = concat([(part, at.size), (x, step.kept.size)])
-            x = gather(joined, np.argsort(np.concatenate([step.gone, step.kept])))
-        return x
+        shape = (1, self.dense, 1)
+        x = self._by_diagonal(z, -0.5, lambda x: matrices.solve(self._lower, x, shape, True))
+        return self._forwards.transposed(self._multipliers, x)
 
     def standardised(self, x: Node) -> Node:
-        parts = []
-        for step in self.rounds:
-            part, x = gather(x, step.gone), gather(x, step.kept)
-            passed = step.multipliers * gather(x, step.neighbour_of)
-            part = part + _into(passed, step.pivot_of, step.gone.size)
-            parts.append((part * step.pivots**0.5, step.gone.size))
-        if m := self.dense:
-            parts.append((matrices.matmul(x, self._lower, (1, 1, m, m)), m))
-        return gather(concat(parts), np.argsort(self._order))
+        (rows, columns, _), shape = self._edges, (1, 1, self.dense, self.dense)
+        x = x + _into(self._multipliers * gather(x, rows), columns, self.precision.dim)
+        return self._by_diagonal(x, 0.5, lambda x: matrices.matmul(x, self._lower, shape))
 
-    @property
-    def _order(self) -> Array:
-        return np.concatenate([at for _, at in self._pivots])
+
+class _Pattern:
+    """The entries among the elements that are `left`, and the rounds that led there.
+
+    `keys` number those elements from zero, and `places` say where among `size` values each entry
+    is kept. For each round, `updates` are as `Elimination` takes them, and `edges` have the row,
+    column and place of each entry below a pivot.
+    """
+
+    def __init__(self, keys: Array, dim: int) -> None:
+        self.keys, self.places, self.size = keys, np.arange(keys.size), keys.size
+        self.left = np.arange(dim)
+        self.updates: list[Array] = []
+        self.edges: list[Array] = []
+
+    def eliminate(self, is_gone: Array, filled: Array) -> None:
+        """Of the entries that this makes, keep only those in a row or column marked `filled`."""
+        dim, kept = self.left.size, np.flatnonzero(~is_gone)
+        rows, columns = np.divmod(self.keys, dim)
+        edges = np.flatnonzero(is_gone[rows] != is_gone[columns])
+        pivot = np.where(is_gone[rows], rows, columns)[edges]
+        order = np.argsort(pivot, kind="stable")
+        edges, pivot = edges[order], pivot[order]
+        neighbour, at = (rows + columns)[edges] - pivot, self.places[edges]
+        self.edges.append(np.array([self.left[neighbour], self.left[pivot], at]))
+        fills = filled[neighbour]
+        a, b = Affine(dim, pivot[fills], const(0), const(0)).entries_of(pivot)
+        b = np.flatnonzero(fills)[b]
+        a, b = (side[~fills[a] | (neighbour[a] >= neighbour[b])] for side in (a, b))
+        number, inside = np.cumsum(~is_gone) - 1, ~is_gone[rows] & ~is_gone[columns]
+        old = number[rows[inside]] * kept.size + number[columns[inside]]
+        new = key_of(number[neighbour[a]], number[neighbour[b]], kept.size)
+        keys, which = np.unique(np.r_[old, new], return_inverse=True)
+        places = np.full(keys.size, -1)
+        places[which[: old.size]] = self.places[inside]
+        places[places < 0] = self.size + np.arange(keys.size - old.size)
+        pivots = self.places[rows == columns][pivot[a]]
+        self.updates.append(np.array([places[which[old.size :]], at[a], at[b], pivots], np.int32))
+        self.size += keys.size - old.size
+        self.keys, self.places, self.left = keys, places, self.left[kept]
+
+    def dense_places(self) -> Array:
+        """Of the lower triangle of what is left, with the place after the last for a zero."""
+        places = np.full(self.left.size**2, self.size)
+        places[self.keys] = self.places
+        return places
 
 
 def _into(values: Node, index: Array, size: int) -> Node:
@@ -206,10 +223,10 @@ def _left_of(budget: float, work: float) -> float:
     return budget - work
 
 
-def _next_round(precision: Precision, incomplete: bool) -> tuple[Array, Array, float] | None:
+def _next_round(pattern: _Pattern, incomplete: bool) -> tuple[Array, Array, float] | None:
     """The elements to eliminate, those to fill in, and the work; None if dense work is cheaper."""
-    dim = precision.dim
-    rows, columns = np.divmod(precision.keys, dim)
+    dim = pattern.left.size
+    rows, columns = np.divmod(pattern.keys, dim)
     rows, columns = rows[rows != columns], columns[rows != columns]
     degree = np.bincount(np.concatenate([rows, columns]), minlength=dim)
 
@@ -226,9 +243,9 @@ def _next_round(precision: Precision, incomplete: bool) -> tuple[Array, Array, f
             low, filled = ~hubs, hubs
     rivals = low[rows] & low[columns]
     gone = _independent(low, rows[rivals], columns[rivals], degree)
-    work = float(degree[gone] @ among(filled)[gone]) + precision.keys.size
+    work = float(degree[gone] @ among(filled)[gone]) + pattern.keys.size
     saved = gone.sum() * dim**2 / _DENSE_SPEED
-    repays = saved > work or (dim <= _SMALL and work - precision.keys.size < dim**3 / 6)
+    repays = saved > work or (dim <= _SMALL and work - pattern.keys.size < dim**3 / 6)
     return (gone, filled, work) if drops or dim <= 2 or (gone.sum() > 1 and repays) else None
 
 
@@ -242,35 +259,3 @@ def _independent(among: Array, rows: Array, columns: Array, degree: Array) -> Ar
         found.append(among.copy())
         found[-1][np.where(rank[rows] > rank[columns], rows, columns)] = False
     return max(found, key=np.sum)
-
-
-def _eliminate(precision: Precision, is_gone: Array, filled: Array) -> tuple[_Round, Precision]:
-    gone, kept = np.flatnonzero(is_gone), np.flatnonzero(~is_gone)
-    place = np.where(is_gone, np.cumsum(is_gone), np.cumsum(~is_gone)) - 1
-    rows, columns = np.divmod(precision.keys, precision.dim)
-    pivots = gather(precision.values, precision.diagonal[gone])
-    edges = np.flatnonzero(is_gone[rows] != is_gone[columns])
-    pivot_of = place[np.where(is_gone[rows], rows, columns)[edges]]
-    order = np.argsort(pivot_of, kind="stable")
-    edges, pivot_of = edges[order], pivot_of[order]
-    neighbour_of = place[np.where(is_gone[rows], columns, rows)[edges]]
-    entries = gather(precision.values, edges)
-    multipliers = entries * gather(pivots**-1.0, pivot_of)
-    fills = filled[kept][neighbour_of]
-    a, b = Affine(gone.size, pivot_of[fills], const(0), const(0)).entries_of(pivot_of)
-    b = np.flatnonzero(fills)[b]
-    a, b = (side[~fills[a] | (neighbour_of[a] >= neighbour_of[b])] for side in (a, b))
-    inside = np.flatnonzero(~is_gone[rows] & ~is_gone[columns])
-    parts = [
-        (
-            place[rows[inside]] * kept.size + place[columns[inside]],
-            gather(precision.values, inside),
-        ),
-        (
-            key_of(neighbour_of[a], neighbour_of[b], kept.size),
-            -(gather(multipliers, a) * gather(entries, b)),
-        ),
-    ]
-    return _Round(gone, kept, pivots, pivot_of, neighbour_of, multipliers), Precision.of(
-        kept.size, parts
-    )

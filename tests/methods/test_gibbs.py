@@ -12,7 +12,7 @@ from pplkit import models
 from pplkit.checks.modes import pilot_check
 from pplkit.density.model import density_of
 from pplkit.density.prior import prior_draws
-from pplkit.methods.chains import Sweep
+from pplkit.methods.gibbs_sweep import GibbsSweep
 from pplkit.testing import assert_matches
 
 
@@ -98,7 +98,7 @@ def test_runs_on_any_model(name):
 
 def test_a_sweep_costs_the_same_at_any_sample_size():
     small, large = (
-        Sweep(density_of(models.normal_gamma(np.random.default_rng(0).normal(size=n))), ["mu"])
+        GibbsSweep(density_of(models.normal_gamma(np.random.default_rng(0).normal(size=n))), ["mu"])
         for n in (100, 1_000_000)
     )
     assert small.work == large.work
@@ -115,7 +115,7 @@ def test_a_sweep_is_linear_in_the_groups():
                 pm.HalfNormal("e"),
                 observed=np.sin(np.arange(3 * groups)),
             )
-        return Sweep(density_of(model), ["mu"]).work
+        return GibbsSweep(density_of(model), ["mu"]).work
 
     assert work(5000) <= 10 * work(500)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,7 @@ class Slot(NDArrayOperatorsMixin):
         """Some of the elements."""
         if (np.diff(index) == 1).all():
             return Slot(self.assembler, self.place + int(index[0]), index.size, self)
-        places = self.assembler.integers(self.place + index)
+        places = self.assembler.indices(self.place + index)
         return self.assembler.apply(op.GATHER, index.size, places)
 
     def widened(self, size: int) -> Slot:
@@ -85,6 +86,22 @@ class _Scratch(Slot):
         self.assembler.unused[self.size].append(self.place)
 
 
+class _Table:
+    """Call it with whole numbers to append them, and for where they start."""
+
+    def __init__(self, dtype: type) -> None:
+        self._dtype, self._size = dtype, 0
+        self._parts: list[Array] = [np.zeros(0, dtype)]
+
+    def __call__(self, values: Any) -> int:
+        self._parts.append(np.asarray(values, self._dtype).ravel())
+        self._size += self._parts[-1].size
+        return self._size - self._parts[-1].size
+
+    def whole(self) -> Array:
+        return np.concatenate(self._parts)
+
+
 class Assembler:
     """Lays out one block of memory, with the inputs first, and the instructions that fill it."""
 
@@ -92,9 +109,10 @@ class Assembler:
         self.work = 0.0
         self.unused: dict[int, list[int]] = defaultdict(list)
         self._code: list[tuple[int, ...]] = []
-        self._size, self._int_count = 0, 0
+        self._size = 0
         self._values: list[tuple[slice, Array]] = []
-        self._ints: list[Array] = [np.zeros(0, np.uint64)]
+        # Indices of elements take half the room of addresses, and so of the cache.
+        self.integers, self.indices = _Table(np.uint64), _Table(np.uint32)
         self._callbacks: list[Callback] = []
         self._kept: list[Array] = []  # what the code holds the address of
         self.fixed = {node: Slot(self, self._reserve(node.size), node.size) for node in inputs}
@@ -118,13 +136,8 @@ class Assembler:
         self._values.append((slot.span, values))
         return slot
 
-    def integers(self, values: Any) -> int:
-        self._ints.append(np.asarray(values, dtype=np.uint64))
-        self._int_count += len(values)
-        return self._int_count - len(values)
-
     def add(self, *fields: int | Slot) -> None:
-        self._code.append((*map(int, fields), *[0] * (op.FIELDS - len(fields))))
+        self._code.append(_padded(*fields))
 
     def apply(self, opcode: int, size: int, *fields: int | Slot) -> Slot:
         """Add an instruction, and return where its `size` results are."""
@@ -155,11 +168,28 @@ class Assembler:
     def copy(self, source: Slot, to: Slot) -> None:
         self.add(op.COPY, to, to.size, source.widened(to.size))
 
+    @contextmanager
+    def unless(self, test: Slot) -> Iterator[None]:
+        """The code added within is skipped if `test` is not zero."""
+        at, place = self.position, test.place
+        self.add(op.BRANCH)
+        yield
+        self._code[at] = _padded(op.BRANCH, 0, 0, self.position, place)
+
+    @contextmanager
+    def repeated(self, count: Slot) -> Iterator[None]:
+        """The code added within runs `count` times, and at least once."""
+        left = count + 0.0
+        top = self.position
+        yield
+        left -= 1.0
+        self.add(op.BRANCH, 0, 0, top, np.less(0.0, left))
+
     def joined(self, parts: Sequence[Slot]) -> Slot:
         sizes = [part.size for part in parts]
         if sum(sizes) < _WORTH_A_COPY * len(parts):
             places = np.concatenate([part.place + np.arange(part.size) for part in parts])
-            return self.apply(op.GATHER, sum(sizes), self.integers(places))
+            return self.apply(op.GATHER, sum(sizes), self.indices(places))
         out = self.scratch(sum(sizes))
         for part, place in zip(parts, slices(sizes), strict=True):
             self.add(op.COPY, out.place + place.start, part.size, part)
@@ -182,6 +212,10 @@ class Assembler:
             ufunc, operands = np.multiply, (-1.0, *operands)
         args = [self._slot(operand) for operand in operands]
         n = max(arg.size for arg in args)
+        if ufunc is np.matmul:  # of a matrix stored by rows, or a single row, and a vector
+            (a, x), rows = args, args[0].size // args[1].size
+            self.add(op.MATMUL, out := self.scratch(rows), 1, a, x, rows, x.size, 1)
+            return out
         if ufunc in _COMPARISONS:
             return self.strided(_COMPARISONS[ufunc], *args)
         out = self.scratch(n) if out is None else out
@@ -239,9 +273,13 @@ class Assembler:
         memory = np.zeros(self._size)
         for span, values in self._values:
             memory[span] = values
-        code, ints = np.array(self._code, np.uint64), np.concatenate(self._ints)
+        tables = np.array(self._code, np.uint64), self.integers.whole(), self.indices.whole()
         span = slice(0, 0) if results is None else results.span
-        return Machine(code, ints, memory, span, self._callbacks, self._kept)
+        return Machine(*tables, memory, span, self._callbacks, self._kept)
+
+
+def _padded(*fields: int | Slot) -> tuple[int, ...]:
+    return (*map(int, fields), *[0] * (op.FIELDS - len(fields)))
 
 
 def assemble(inputs: Sequence[Node], outputs: Sequence[tuple[Node, int]]) -> Machine:

@@ -1,62 +1,37 @@
-"""How the kernels are compiled and cached, and the two things they need that Numba lacks."""
+"""How the kernels are compiled, and the things they need that Numba lacks."""
 
-import zlib
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
+from importlib import import_module
 from typing import Any
 
 from llvmlite import ir
-from numba import njit, types
+from numba import cfunc, njit, types
 from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
-
-from pplkit.graph.evaluators import opcodes
-
-# Numba notices changes only to the file that defines a function, so these go into its name.
-_VERSION = zlib.crc32(Path(__file__).read_bytes() + Path(opcodes.__file__).read_bytes())
 
 type Decorator = Callable[[Any], Any]
 
 
 def inner(**options: Any) -> Decorator:
-    """For a function that only compiled code calls. It is cached as part of its caller."""
+    """For a function that only compiled code calls."""
     return njit(
         error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, **options
     )
 
 
-def _cached(compiled: Any) -> Any:
-    with suppress(RuntimeError):  # no folder can be written, so each process compiles anew
-        compiled.enable_caching()
-    return compiled
+def exported(signature: Any, **options: Any) -> Decorator:
+    """For a function that is called by its address. It must never raise or allocate."""
+    return cfunc(signature, error_model="numpy", _nrt=False, **options)
 
 
-def for_python(signature: Any, **options: Any) -> Decorator:
-    """For a function that Python calls. It releases the GIL."""
-
-    def decorate(function: Any) -> Any:
-        function.__qualname__ += f"_{_VERSION:x}"
-        jit = njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)
-        compiled = _cached(jit(function))
-        compiled.compile(signature)
-        compiled.disable_compile()
-        return compiled
-
-    return decorate
-
-
-def for_c(signature: Any, **options: Any) -> Decorator:
-    """For a function that is called by its `address`, so that no caller compiles it again."""
-
-    def decorate(function: Any) -> Any:
-        function.__qualname__ += f"_{_VERSION:x}"
-        flags = {"error_model": "numpy", "_nrt": False, **options}
-        compiled = _cached(CFunc(function, (signature.args, signature.return_type), {}, flags))
-        compiled.compile()
-        return compiled
-
-    return decorate
+def object_code(module: str) -> dict[str, tuple[str, bytes]]:
+    """Compile a module beside this one: the symbol and the code of each function it exports."""
+    functions = vars(import_module(f"{__package__}.{module}")).items()
+    return {
+        name: (function.native_name, function._library._get_compiled_object())
+        for name, function in functions
+        if isinstance(function, CFunc)
+    }
 
 
 @intrinsic
@@ -70,13 +45,17 @@ def pointer(context: Any, address: Any, kind: Any) -> Any:
     return result(types.uint64, kind), code
 
 
-@intrinsic
-def call(context: Any, address: Any, arguments: Any) -> Any:
-    """Call the C function at an address with a tuple of addresses or 64-bit integers."""
+def _caller(result: Any) -> Any:
+    def call(context: Any, address: Any, arguments: Any) -> Any:
+        def code(target: Any, builder: Any, signature: Any, args: Any) -> Any:
+            values = [builder.extract_value(args[1], i) for i in range(len(arguments))]
+            kind = ir.FunctionType(target.get_value_type(result), [x.type for x in values])
+            return builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
 
-    def code(target: Any, builder: Any, signature: Any, args: Any) -> Any:
-        values = [builder.extract_value(args[1], i) for i in range(len(arguments))]
-        kind = ir.FunctionType(ir.IntType(64), [value.type for value in values])
-        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
+        return result(types.uint64, arguments), code
 
-    return types.int64(types.uint64, arguments), code
+    return intrinsic(call)
+
+
+# These call the C function at an address with a tuple of arguments, for an integer or a double.
+call, call_for_double = _caller(types.int64), _caller(types.float64)

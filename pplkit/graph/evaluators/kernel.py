@@ -10,13 +10,13 @@ import numpy as np
 from numba import types
 
 from pplkit.graph.evaluators import opcodes as op
-from pplkit.graph.evaluators.jit import call, for_c, for_python, inner, pointer
+from pplkit.graph.evaluators.jit import call, exported, inner, pointer
 from pplkit.numerics.arrays import Array
 
-ZERO, ONE, FIELDS, BYTES = (np.uint64(x) for x in (0, 1, op.FIELDS, 8))
+ZERO, ONE, TWO, THREE, FOUR, FIELDS, BYTES = (np.uint64(x) for x in (*range(5), op.FIELDS, 8))
 # Sums may be reordered, but NaN and infinity keep their meaning.
 _REORDER = {"reassoc", "contract"}
-_DOUBLES, _ROWS = types.CPointer(types.float64), types.float64[:, ::1]
+_DOUBLES = types.CPointer(types.float64)
 
 
 @inner(fastmath=_REORDER)
@@ -74,7 +74,7 @@ def _ufunc(header: Array, table: int, pointers: int, count: int) -> None:
     """`table` holds the loop, its context and data, the length, then the strides and the places."""
     ints, addresses = pointer(table, np.uint64), pointer(pointers, np.uint64)
     for i in range(count):
-        addresses[i] = header[op.MEMORY] + BYTES * ints[np.uint64(4) + count + i]
+        addresses[i] = header[op.MEMORY] + BYTES * ints[FOUR + count + i]
     length = table + np.uint64(24)
     call(ints[0], (ints[1], pointers, length, length + BYTES, ints[2]))
 
@@ -93,11 +93,11 @@ def _fortran(header: Array, table: int) -> None:
     # fmt: on
 
 
-@for_c(types.int64(types.uint64, types.uint64), fastmath=_REORDER)
+@exported(types.int64(types.uint64, types.uint64), fastmath=_REORDER)
 def compute(address: int, start: int) -> np.int64:
     """Run from instruction `start` up to the first that is not arithmetic, and return its place."""
     header = pointer(address, np.uint64)
-    ints, m = pointer(header[op.INTEGERS], np.uint64), pointer(header[op.MEMORY], np.float64)
+    ints, m = pointer(header[op.INDICES], np.uint32), pointer(header[op.MEMORY], np.float64)
     code, at = header[op.CODE], np.uint64(start)
     while True:
         row = pointer(code + at * FIELDS * BYTES, np.uint64)
@@ -151,9 +151,23 @@ def compute(address: int, start: int) -> np.int64:
         elif kind == op.SPARSE:  # row pointers at a, columns at b, values at c
             for i in range(n):
                 x = 0.0
-                for k in range(ints[a + i], ints[a + i + ONE]):
+                for k in range(np.uint64(ints[a + i]), np.uint64(ints[a + i + ONE])):
                     x += m[c + k] * m[ints[b + k]]
                 m[out + i] = x
+        elif kind == op.ACCUMULATE:  # c entries, with their rows and columns at a and values at b
+            for i in range(n):
+                m[out + i] = 0.0
+            for k in range(c):
+                m[out + ints[a + k + k]] += m[b + k] * m[ints[a + k + k + ONE]]
+        elif kind == op.SUBSTITUTE:  # with the weights at b; backwards if c
+            for i in range(n):
+                k = n - ONE - i if c else i
+                m[out + ints[a + k + k + c]] -= m[b + k] * m[out + ints[a + k + k + ONE - c]]
+        elif kind == op.ELIMINATE:
+            for i in range(n):
+                k = a + FOUR * i
+                ratio = m[out + ints[k + TWO]] / m[out + ints[k + THREE]]
+                m[out + ints[k]] -= m[out + ints[k + ONE]] * ratio
         elif kind == op.CHAIN:
             d = row[6]
             if c and d:
@@ -205,6 +219,10 @@ def compute(address: int, start: int) -> np.int64:
                 at = a
                 continue
             m[out] = 0.0
+        elif kind == op.BRANCH:  # to instruction a, if the value at b is not zero
+            if m[b] != 0:
+                at = a
+                continue
         elif kind == op.UFUNC:
             _ufunc(header, header[op.INTEGERS] + BYTES * a, header[op.MEMORY] + BYTES * out, n)
         elif kind == op.FORTRAN:  # its status is at b
@@ -219,21 +237,23 @@ def compute(address: int, start: int) -> np.int64:
         at += ONE
 
 
-@for_python((types.uint64, _ROWS.copy(readonly=True), _ROWS), _nrt=False)
-def each_row(address: int, points: Array, out: Array) -> None:
-    """Run the code on each row of `points`, copied to the start of memory."""
+@exported(types.void(*[types.uint64] * 6))
+def each_row(address: int, rows: int, points: int, inputs: int, out: int, outputs: int) -> None:
+    """Run the code on each row at `points`, copied to the start of memory."""
     header = pointer(address, np.uint64)
     m = pointer(header[op.MEMORY], np.float64)
     results = pointer(header[op.MEMORY] + BYTES * header[op.RESULTS], np.float64)
-    for row in range(len(points)):
-        for i in range(points.shape[1]):
-            m[i] = points[row, i]
+    for row in range(rows):
+        given = pointer(points + BYTES * row * inputs, np.float64)
+        for i in range(inputs):
+            m[i] = given[i]
         call(header[op.COMPUTE], (address, ZERO))
-        for i in range(out.shape[1]):
-            out[row, i] = results[i]
+        found = pointer(out + BYTES * row * outputs, np.float64)
+        for i in range(outputs):
+            found[i] = results[i]
 
 
-@for_c(types.int64(types.uint64, _DOUBLES, _DOUBLES, _DOUBLES, types.uint64))
+@exported(types.int64(types.uint64, _DOUBLES, _DOUBLES, _DOUBLES, types.uint64))
 def log_density(dim: int, x: Array, slopes: Array, logp: Array, address: int) -> int:
     """For nutpie, from code whose results are the log density and then its gradient.
 
@@ -258,7 +278,7 @@ def log_density(dim: int, x: Array, slopes: Array, logp: Array, address: int) ->
     return 0 if finite else 1
 
 
-@for_c(types.int64(types.uint64, types.uint64, _DOUBLES, _DOUBLES, types.uint64))
+@exported(types.int64(types.uint64, types.uint64, _DOUBLES, _DOUBLES, types.uint64))
 def keep_point(dim: int, size: int, x: Array, out: Array, address: int) -> int:
     """For nutpie, which asks what to store of each draw."""
     for i in range(dim):

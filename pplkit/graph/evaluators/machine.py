@@ -2,18 +2,15 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextvars import copy_context
 from dataclasses import dataclass
-from functools import cache
-from importlib import import_module
-from threading import Thread
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pplkit.clock import wait_for
+from pplkit.graph.evaluators import native
 from pplkit.graph.evaluators import opcodes as op
+from pplkit.graph.evaluators.loader import compiled
 from pplkit.numerics.arrays import Array
 
 
@@ -31,30 +28,11 @@ class Machine:
 
     code: Array
     ints: Array
+    indices: Array
     memory: Array
     results: slice
     callbacks: Sequence[Callback]
     kept: Sequence[Array]
-
-
-@cache
-def _loading(name: str) -> Future[Any]:
-    future = Future[Any]()
-
-    def load() -> None:
-        try:
-            future.set_result(import_module(f"pplkit.graph.evaluators.{name}"))
-        except BaseException as error:
-            future.set_exception(error)
-
-    Thread(target=load).start()
-    return future
-
-
-def compiled_module(name: str) -> Any:
-    """Import "kernel" or "sweep". They compile the first time, which a budget need not wait for."""
-    future = _loading(name)
-    return future.result() if future.done() else wait_for(future)
 
 
 class Worker:
@@ -62,15 +40,18 @@ class Worker:
 
     def __init__(self, machine: Machine) -> None:
         self.machine, self.memory = machine, machine.memory.copy()
-        self.kernel = compiled_module("kernel")
+        self.kernel = compiled("kernel")
         self.header = header = np.zeros(op.HEADER_FIELDS, np.uint64)
         self.address = header.ctypes.data
         self._errors: list[BaseException] = []
         self._callback = _as_c_function(machine.callbacks, self.memory, header, self._errors)
         header[op.CODE], header[op.INTEGERS] = machine.code.ctypes.data, machine.ints.ctypes.data
-        header[op.MEMORY], header[op.COMPUTE] = self.memory.ctypes.data, self.kernel.compute.address
+        header[op.MEMORY], header[op.COMPUTE] = (
+            self.memory.ctypes.data,
+            self.kernel["compute"].address,
+        )
         header[op.CALLBACK] = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
-        header[op.RESULTS] = machine.results.start
+        header[op.INDICES], header[op.RESULTS] = machine.indices.ctypes.data, machine.results.start
 
     def halt(self) -> None:
         """Make compiled code that is running on another thread give up."""
@@ -83,7 +64,15 @@ class Worker:
 
     def fill(self, points: Array, out: Array) -> None:
         """A row of results for each row of inputs. Both are contiguous arrays of doubles."""
-        self.kernel.each_row(self.address, points, out)
+        tables = points.ctypes.data, points.shape[1], out.ctypes.data, out.shape[1]
+        self.kernel["each_row"](self.address, len(points), *tables)
+        self.raise_any_error()
+
+    def sweep(self, out: Array, rng: np.random.Generator, adapt: bool) -> None:
+        """Run code that draws, for each row of a contiguous array that it then records."""
+        generator = rng.bit_generator.ctypes.bit_generator.value
+        self.header[op.GENERATOR :] = generator, *native.random_functions()
+        compiled("sweep")["sweep"](self.address, len(out), out.ctypes.data, out.shape[1], adapt)
         self.raise_any_error()
 
     def __call__(self, point: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import ctypes
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -49,3 +50,11 @@ def fortran_routine(name: str) -> int:
     """Of SciPy's BLAS or LAPACK."""
     capsule = (cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__)[name]
     return _pointer(capsule, _name(capsule))
+
+
+@cache
+def random_functions() -> list[int]:
+    """From NumPy's C interface for draws: one uniform, an array of normals, and one gamma."""
+    library = ctypes.CDLL(import_module("numpy.random._generator").__file__)
+    functions = (library[f"random_standard_{x}"] for x in ("uniform", "normal_fill", "gamma"))
+    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]

@@ -11,19 +11,23 @@ ADD, ADD_SCALAR, SUB, SUB_SCALAR, SUB_FROM, MUL, MUL_SCALAR = range(7)
 COPY, GATHER, SQUARE, RECIPROCAL, SQRT, EXP, LOG, SPARSE = range(7, 15)
 # Elementwise on a and b, with strides c and d.
 CHAIN, LESS, LESS_EQUAL, EQUAL = range(15, 19)
-SWITCH, TAKE, SCATTER, MATMUL, CHOLESKY, SOLVE, LOAD, STORE, REPEAT = range(19, 28)
+SWITCH, TAKE, SCATTER, MATMUL, CHOLESKY, SOLVE, LOAD, STORE, REPEAT, BRANCH = range(19, 29)
+# Updates in place, by a table of indices at a.
+ACCUMULATE, SUBSTITUTE, ELIMINATE = range(29, 32)
 # Calls to one of NumPy's or SciPy's compiled loops, to BLAS or LAPACK, and back to Python.
-UFUNC, FORTRAN, CALL = range(28, 31)
+UFUNC, FORTRAN, CALL = range(32, 35)
 # From here on the arithmetic kernel hands back to its caller.
-STOP, NORMAL, GAMMA, CATEGORY, SLICE, RECORD = range(31, 37)
+STOP, NORMAL, GAMMA, CATEGORY, SLICE, RECORD = range(35, 41)
 
 # Every Fortran routine is given this many arguments. In the C convention it ignores any too many.
 FORTRAN_ARGUMENTS = 13
 
 # The header through which compiled code finds one thread's copy of a program: addresses, then the
 # place of the results, and whether to give up.
-CODE, INTEGERS, MEMORY, COMPUTE, CALLBACK, RESULTS, HALTED = range(7)
-HEADER_FIELDS = 7
+CODE, INTEGERS, INDICES, MEMORY, COMPUTE, CALLBACK, RESULTS, HALTED = range(8)
+# For sweeps it goes on: a bit generator, and NumPy's C functions that draw from one.
+GENERATOR, DRAW_UNIFORM, DRAW_NORMALS, DRAW_GAMMA = range(8, 12)
+HEADER_FIELDS = 12
 
 # What a slice step keeps for each element, as consecutive arrays; the colour in hand comes last.
 WIDTH, ORIGIN, LEVEL, LEFT, RIGHT, LEFT_STEPS, RIGHT_STEPS, PHASE, LEAST_WIDTH = range(9)

@@ -3,7 +3,6 @@
 The choice rests on counts of work and never on the clock, so a seeded run repeats exactly.
 """
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import copy_context
 from functools import cached_property
@@ -14,6 +13,7 @@ import numpy as np
 from pplkit.clock import check_time
 from pplkit.graph.evaluators.assembler import assemble
 from pplkit.graph.evaluators.batches import Batches
+from pplkit.graph.evaluators.loader import is_loaded
 from pplkit.graph.evaluators.machine import Machine, Worker
 from pplkit.graph.node import Node
 from pplkit.graph.ops.draws import Random
@@ -102,8 +102,7 @@ class Program:
         It is for iterations that converge, so the result may differ by rounding as to whether
         this process has loaded the kernel already.
         """
-        is_loaded = f"{__package__}.kernel" in sys.modules
-        if calls * self._saving(1, shared=False) > self._unpaid - _LOAD * is_loaded:
+        if calls * self._saving(1, shared=False) > self._unpaid - _LOAD * is_loaded("kernel"):
             return Worker(self.machine)
         sizes = [x.size for x in self.inputs]
         return lambda x: np.hstack(self(*split(x[None], sizes)))[0]

@@ -6,10 +6,10 @@ import numpy as np
 from numba import types
 
 from pplkit.graph.evaluators import opcodes as op
-from pplkit.graph.evaluators.jit import call, for_python, inner, pointer
+from pplkit.graph.evaluators.jit import call, call_for_double, exported, inner, pointer
 from pplkit.numerics.arrays import TINY, Array
 
-ONE, _ROW_BYTES = np.uint64(1), np.uint64(8 * op.FIELDS)
+ONE, _BYTES, _ROW_BYTES = np.uint64(1), np.uint64(8), np.uint64(8 * op.FIELDS)
 _STEPPING_LEFT, _STEPPING_RIGHT, _SHRINKING, _GIVING_UP, _DONE = range(5)
 # The most widths by which a slice's interval grows.
 _MAX_STEPS = 20
@@ -19,6 +19,11 @@ _NEGLIGIBLE = -37
 _KEPT, _JUMPS = 0.9, 4.0
 # An interval this narrow, relative to its place, has shrunk to nothing.
 _ROUNDING = 1e-15
+
+
+@inner()
+def _uniform(header: Array) -> float:
+    return call_for_double(header[op.DRAW_UNIFORM], (header[op.GENERATOR],))
 
 
 @inner()
@@ -76,7 +81,7 @@ def _advance(m: Array, s: int, n: int, x: int, logp: float, uniform: float, adap
 
 
 @inner()
-def _slice(row: Array, ints: Array, m: Array, rng: np.random.Generator, adapt: bool) -> bool:
+def _slice(row: Array, ints: Array, m: Array, header: Array, adapt: bool) -> bool:
     """Update the elements of one colour together, then the next; true when all are done."""
     x, n, logp, stride = np.int64(row[1]), np.int64(row[2]), np.int64(row[3]), np.int64(row[4])
     state, colours = np.int64(row[5]), np.int64(row[6])
@@ -88,7 +93,7 @@ def _slice(row: Array, ints: Array, m: Array, rng: np.random.Generator, adapt: b
             j = np.int64(ints[members + k])
             if m[state + j + op.PHASE * n] != _DONE:
                 found = m[logp + j * stride]
-                done &= _advance(m, state + j, n, x + j, found, rng.random(), adapt)
+                done &= _advance(m, state + j, n, x + j, found, _uniform(header), adapt)
     if not done:
         return False
     if colour == count:
@@ -98,41 +103,43 @@ def _slice(row: Array, ints: Array, m: Array, rng: np.random.Generator, adapt: b
     m[in_hand] = colour
     for k in range(np.int64(ints[colours + colour]), np.int64(ints[colours + colour + 1])):
         j = np.int64(ints[members + k])
-        s, steps = state + j, np.floor(_MAX_STEPS * rng.random())
+        s, steps = state + j, np.floor(_MAX_STEPS * _uniform(header))
         m[s + op.ORIGIN * n] = m[x + j]
-        m[s + op.LEVEL * n] = m[logp + j * stride] + math.log(1 - rng.random())
-        m[x + j] -= m[s] * rng.random()
+        m[s + op.LEVEL * n] = m[logp + j * stride] + math.log(1 - _uniform(header))
+        m[x + j] -= m[s] * _uniform(header)
         m[s + op.LEFT * n], m[s + op.RIGHT * n] = m[x + j], m[x + j] + m[s]
         m[s + op.LEFT_STEPS * n], m[s + op.RIGHT_STEPS * n] = steps, _MAX_STEPS - 1 - steps
         m[s + op.PHASE * n] = _STEPPING_LEFT
     return False
 
 
-@for_python((types.uint64, types.npy_rng, types.float64[:, ::1], types.boolean))
-def sweep(address: int, rng: np.random.Generator, draws: Array, adapt: bool) -> None:
-    """Fill the rows of `draws`, which may have no columns."""
+@exported(types.void(*[types.uint64] * 5))
+def sweep(address: int, rows: int, draws: int, width: int, adapt: int) -> None:
+    """Fill the rows at `draws`, whose width may be zero."""
     header = pointer(address, np.uint64)
     ints, m = pointer(header[op.INTEGERS], np.uint64), pointer(header[op.MEMORY], np.float64)
-    at, done = np.int64(0), 0
-    while done < len(draws) and not header[op.HALTED]:
+    at, done, generator = np.int64(0), np.uint64(0), header[op.GENERATOR]
+    while done < rows and not header[op.HALTED]:
         at = call(header[op.COMPUTE], (address, np.uint64(at)))
         row = pointer(header[op.CODE] + _ROW_BYTES * np.uint64(at), np.uint64)
         kind, out, n, a = np.int64(row[0]), row[1], row[2], row[3]
         if kind == op.NORMAL:
-            for i in range(n):
-                m[out + i] = rng.standard_normal()
+            call(header[op.DRAW_NORMALS], (generator, n, header[op.MEMORY] + _BYTES * out))
         elif kind == op.GAMMA:
             for i in range(n):
-                shape = m[a + i]
-                m[out + i] = max(rng.standard_gamma(shape), TINY) if shape > 0 else np.nan
+                m[out + i] = np.nan
+                if m[a + i] > 0:
+                    drawn = call_for_double(header[op.DRAW_GAMMA], (generator, m[a + i]))
+                    m[out + i] = max(drawn, TINY)
         elif kind == op.CATEGORY:
             for i in range(n):
-                m[out + i] = _category(m, a + i, n, row[4], rng.random())
+                m[out + i] = _category(m, a + i, n, row[4], _uniform(header))
         elif kind == op.SLICE:
-            if not _slice(row, ints, m, rng, adapt):
+            if not _slice(row, ints, m, header, adapt != 0):
                 at = np.int64(row[7]) - 1
         else:  # RECORD
-            for i in range(draws.shape[1]):
-                draws[done, i] = m[ints[np.int64(a) + i]]
-            at, done = np.int64(-1), done + 1
+            record = pointer(draws + _BYTES * done * width, np.float64)
+            for i in range(width):
+                record[i] = m[ints[a + i]]
+            at, done = np.int64(-1), done + ONE
         at += 1

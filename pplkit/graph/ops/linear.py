@@ -34,6 +34,8 @@ _MAX_HASHED = 100_000
 _DENSE_SPEED = 8
 # NumPy multiplies by a sparse matrix densely if it has so few cells, or this share filled.
 _FEW_CELLS, _FILLED = 4096, 0.25
+# The kernel loops over each row of a sparse matrix only if they hold this many entries on average.
+_LONG_ROWS = 16
 
 
 class Linear(Op):
@@ -65,10 +67,13 @@ class Linear(Op):
         (x,), matrix = args, self.matrix
         if matrix.size == node.size * x.size:
             return assembler.times_constant(self._dense(), x)
-        pointers = assembler.integers(matrix.indptr)
-        columns = assembler.integers(x.place + matrix.indices.astype(int))
-        entries = assembler.constant(matrix.data)
-        return assembler.apply(opcodes.SPARSE, node.size, pointers, columns, entries)
+        entries, columns = assembler.constant(matrix.data), x.place + matrix.indices.astype(int)
+        if matrix.nnz >= _LONG_ROWS * node.size:
+            tables = assembler.indices(matrix.indptr), assembler.indices(columns)
+            return assembler.apply(opcodes.SPARSE, node.size, *tables, entries)
+        rows = np.repeat(np.arange(node.size), np.diff(matrix.indptr))
+        pairs = assembler.indices(np.column_stack([rows, columns]))
+        return assembler.apply(opcodes.ACCUMULATE, node.size, pairs, entries, matrix.nnz)
 
     def pull_back(self, node: Node, weight: Node, wanted: Sequence[bool], careful: bool) -> Shares:
         yield 0, linear(self.matrix.T.tocsr() if self.is_sparse else self.matrix.T, weight)

@@ -1,0 +1,95 @@
+"""Load the compiled kernels, whose object code is kept in PyTensor's folder for compiled code.
+
+Numba's own cache would do, but importing Numba and reading that takes as long as a whole fit.
+"""
+
+import ctypes
+import pickle
+import zlib
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from threading import Thread
+from typing import Any
+
+import pytensor
+
+from pplkit.clock import wait_for
+from pplkit.files import replace_files
+
+# Numba's code names these to report an exception, which the kernels never raise.
+_NEVER_CALLED = (
+    *("numba_do_raise", "numba_gil_ensure", "numba_gil_release"),
+    *("numba_runtime_build_excinfo_struct", "numba_unpickle"),
+)
+
+_NOWHERE = 1  # an address of zero would count as missing
+
+_loading: dict[str, Future[dict[str, "Compiled"]]] = {}
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A C function. Python can call it, without the GIL, if its arguments are all integers."""
+
+    address: int
+    library: Any  # the code lasts as long as this does
+
+    def __call__(self, *args: int) -> None:
+        _of_integers(self.address, len(args))(*args)
+
+
+@cache
+def _of_integers(address: int, count: int) -> Any:
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_uint64] * count)(address)
+
+
+def compiled(module: str) -> dict[str, Compiled]:
+    """The functions of "kernel" or "sweep". A budget need not wait for their first compile."""
+    future = _loading.setdefault(module, new := Future())
+    if future is new:
+        Thread(target=_load_into, args=(future, module)).start()
+    return future.result() if future.done() else wait_for(future)
+
+
+def is_loaded(module: str) -> bool:
+    return module in _loading
+
+
+def _load_into(future: Future[dict[str, Compiled]], module: str) -> None:
+    try:
+        future.set_result(_load(module))
+    except BaseException as error:
+        future.set_exception(error)
+
+
+def _load(module: str) -> dict[str, Compiled]:
+    import llvmlite.binding as llvm
+
+    processor = llvm.get_host_cpu_name() + llvm.get_host_cpu_features().flatten()
+    codes = _object_code(module, f"{llvm.get_process_triple()} {processor}")
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    linker, functions = llvm.create_lljit_compiler(), {}
+    for name, (symbol, code) in codes.items():
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for unused in _NEVER_CALLED:
+            builder.import_symbol(unused, _NOWHERE)
+        library = builder.export_symbol(symbol).link(linker, name)
+        functions[name] = Compiled(library[symbol], (linker, library))
+    return functions
+
+
+def _object_code(module: str, machine: str) -> dict[str, tuple[str, bytes]]:
+    sources = (Path(__file__).with_name(f"{name}.py") for name in (module, "jit", "opcodes"))
+    key = zlib.crc32(b"".join(map(Path.read_bytes, sources)) + machine.encode())
+    path = Path(pytensor.config.base_compiledir, "pplkit", f"{module}-{key:08x}.pickle")
+    with suppress(OSError, EOFError, pickle.UnpicklingError):
+        return pickle.loads(path.read_bytes())
+    codes = import_module(f"{__package__}.jit").object_code(module)
+    with suppress(OSError):  # nothing can be written, so each process compiles anew
+        replace_files({path: pickle.dumps(codes)})
+    return codes

@@ -1,0 +1,168 @@
+"""Gaussian elimination and triangular solves for a fixed sparse pattern.
+
+Each is a list of updates to one vector, which the kernel makes in turn. They come in rounds, within
+which no update reads what another writes, so NumPy makes a round at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pplkit.graph.evaluators import opcodes
+from pplkit.graph.node import Node, Op, Shares, const, shared
+from pplkit.graph.ops import linear, moves
+from pplkit.numerics.arrays import Array, slices
+
+if TYPE_CHECKING:
+    from pplkit.graph.evaluators.assembler import Assembler, Slot
+
+# An update costs about this many elementwise operations.
+_UPDATE_WORK = 2
+
+
+class _Updates(Op):
+    """Of a vector of that `size`. Each of the `rounds` has a column of places for each update, of
+    which the first is the one written."""
+
+    def __init__(self, rounds: Sequence[Array], size: int) -> None:
+        self.rounds, self.size, self.key = [x for x in rounds if x.size], size, id(self)
+        self.parts = slices([x.shape[1] for x in self.rounds])
+        self.count = sum(x.shape[1] for x in self.rounds)
+
+    @property
+    def places(self) -> Array:
+        return np.hstack(self.rounds)
+
+    def work(self, node: Node) -> float:
+        return self.size + _UPDATE_WORK * self.count
+
+    def steps(self, node: Node) -> float:
+        return 1 + sum(2 * len(places) for places in self.rounds)
+
+    def skips_elements(self, node: Node) -> bool:
+        return False
+
+
+def _adding(written: Array) -> tuple[Array, Any]:
+    """The distinct places, and a matrix that adds up the changes to each."""
+    distinct, which = np.unique(written, return_inverse=True)
+    return distinct, linear.picking(which, distinct.size).T
+
+
+class Substitution(_Updates):
+    """x[i] -= w * x[j] for each column (i, j) and its w: a solve with a unit triangular matrix.
+
+    If `backwards` they are made from the last to the first, as x[j] -= w * x[i], for the transpose.
+    """
+
+    name = "substitution"
+
+    def __init__(self, rounds: Sequence[Array], size: int, backwards: bool = False) -> None:
+        super().__init__(rounds, size)
+        self.backwards = backwards
+
+    @cached_property
+    def transposed(self) -> Substitution:
+        other = Substitution(self.rounds, self.size, not self.backwards)
+        other.transposed = self
+        return other
+
+    @property
+    def _turn(self) -> slice:
+        return slice(None, None, -1 if self.backwards else 1)
+
+    def __call__(self, weights: Node, x: Node) -> Node:
+        if not self.count or x.equals(0) or weights.equals(0):
+            return x
+        args = moves.spread(weights, self.count), moves.spread(x, self.size)
+        if weights.constant and x.constant:
+            with np.errstate(all="ignore"):
+                return const(self._run(*(arg.data[None] for arg in args)))
+        return shared(self, args, self.size, finite=weights.finite and x.finite)
+
+    @cached_property
+    def _plan(self) -> list[tuple[slice, Array, Array, Any]]:
+        turned = (places[self._turn] for places in self.rounds)
+        plan = [(part, j, *_adding(i)) for part, (i, j) in zip(self.parts, turned, strict=True)]
+        return plan[self._turn]
+
+    def _run(self, weights: Array, x: Array) -> Array:
+        y = np.empty((self.size, max(len(weights), len(x))))
+        y[:] = x.T
+        for part, read, written, adding in self._plan:
+            y[written] -= adding @ (y[read] * weights.T[part])
+        return y.T
+
+    def value(self, node: Node) -> Callable[..., Array]:
+        return self._run
+
+    def emit(self, node: Node, assembler: Assembler, *args: Slot) -> Slot:
+        out, table = assembler.scratch(self.size), assembler.indices(self.places.T)
+        assembler.copy(args[1], out)
+        assembler.add(opcodes.SUBSTITUTE, out, self.count, table, args[0], self.backwards)
+        return out
+
+    def pull_back(self, node: Node, weight: Node, wanted: Sequence[bool], careful: bool) -> Shares:
+        back = self.transposed(node.args[0], weight)
+        if wanted[0]:
+            written, read = self.places[self._turn]
+            yield 0, -(moves.gather(back, written) * moves.gather(node, read))
+        yield 1, back
+
+    def rebuild(self, node: Node, *args: Node) -> Node:
+        return self(*args)
+
+
+class Elimination(_Updates):
+    """x[t] -= x[a] * x[b] / x[p] for each column (t, a, b, p). No place is written once read."""
+
+    name = "elimination"
+
+    def __call__(self, x: Node) -> Node:
+        if not self.count:
+            return x
+        x = moves.spread(x, self.size)
+        if x.constant:
+            with np.errstate(all="ignore"):
+                return const(self._run(x.data[None]))
+        return shared(self, (x,), self.size)
+
+    @cached_property
+    def _plan(self) -> list[tuple[Array, Array, Any]]:
+        return [(places[1:], *_adding(places[0])) for places in self.rounds]
+
+    def _run(self, x: Array) -> Array:
+        y = x.T.copy()
+        for (a, b, pivot), written, adding in self._plan:
+            y[written] -= adding @ (y[a] * (y[b] / y[pivot]))
+        return y.T
+
+    def value(self, node: Node) -> Callable[..., Array]:
+        return self._run
+
+    def emit(self, node: Node, assembler: Assembler, *args: Slot) -> Slot:
+        out = assembler.scratch(self.size)
+        assembler.copy(args[0], out)
+        assembler.add(opcodes.ELIMINATE, out, self.count, assembler.indices(self.places.T))
+        return out
+
+    @cached_property
+    def _linearised(self) -> Substitution:
+        """Each update as three, by its slope in each place that it reads."""
+        pairs = (np.array([np.tile(x[0], 3), x[1:].ravel()]) for x in self.rounds)
+        return Substitution(list(pairs), self.size)
+
+    def pull_back(self, node: Node, weight: Node, wanted: Sequence[bool], careful: bool) -> Shares:
+        a, b, pivot = (moves.gather(node, places) for places in self.places[1:])
+        by_a, by_b = b / pivot, a / pivot
+        slopes = moves.concat([(x, self.count) for x in (by_a, by_b, -(by_a * by_b))])
+        ids = np.arange(3 * self.count).reshape(3, -1)
+        order = np.concatenate([ids[:, part].ravel() for part in self.parts])
+        yield 0, self._linearised.transposed(moves.gather(slopes, order), weight)
+
+    def rebuild(self, node: Node, *args: Node) -> Node:
+        return self(*args)

@@ -1,0 +1,90 @@
+"""Assemble a Gibbs sweep for the compiled kernel."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pplkit.cache import cached
+from pplkit.density.model import Density
+from pplkit.density.prior import prior_points
+from pplkit.geometry.bulk import jumping
+from pplkit.graph.evaluators import opcodes as op
+from pplkit.graph.evaluators.assembler import Assembler
+from pplkit.graph.node import ancestry
+from pplkit.methods.chains import Chain, Sweep
+from pplkit.numerics.arrays import Array, split
+from pplkit.structure.analysis import structure_of
+from pplkit.structure.updates import Draw, Slice, updates
+
+# A slice step evaluates its density about this many times for each colour.
+_EVALUATIONS = 6
+# The work in moving one element's slice step on.
+_STEP_WORK = 10
+# The draws from a prior, and the quantiles of them, that give its width.
+_PRIOR_DRAWS, _SPAN = 256, (0.02, 0.98)
+
+
+class GibbsSweep(Sweep):
+    """It records the quantities in `names`. Its state is all variables' natural values."""
+
+    def __init__(self, density: Density, names: Sequence[str]) -> None:
+        self.density = density
+        steps = updates(structure_of(density))
+        self.slices = [step for step in steps if isinstance(step, Slice)]
+        self._assembler = assembler = Assembler(
+            [v.node for v in density.variables] + [s.position for s in self.slices]
+        )
+        self.places = assembler.fixed
+        for step in steps:
+            self._draw(step) if isinstance(step, Draw) else self._slice(step)
+        recorded = [density.quantities[name] for name in names]
+        slots = assembler.emit([value.node for value in recorded])
+        sizes = [value.size for value in recorded]
+        state = sum(v.size for v in density.variables)
+        super().__init__(assembler, list(zip(slots, sizes, strict=True)), slice(state))
+
+    def chain(self, start: Array, rng: np.random.Generator) -> Chain:
+        """One that starts at these free coordinates."""
+        chain, density = Chain(self, rng), self.density
+        chain.memory[self.state] = np.hstack(density.natural(start[None]))[0]
+        for step in self.slices:
+            position = start[density.target.slices[step.variable]]
+            chain.memory[self.places[step.position].span] = position + 0.5 * step.variable.discrete
+        return chain
+
+    def _draw(self, step: Draw) -> None:
+        for variable, slot in zip(step.variables, self._assembler.emit(step.values), strict=True):
+            self._assembler.copy(slot, self.places[variable.node])
+
+    def _slice(self, step: Slice) -> None:
+        assembler, x = self._assembler, step.position
+        if step.refresh:
+            assembler.copy(assembler.emit([step.refresh])[0], self.places[x])
+        # What does not depend on the position is computed once, before the loop.
+        inside = ancestry([step.logp, step.value], through=[x])
+        outside = [arg for node in inside for arg in node.args if x not in arg.sources]
+        known = dict(zip(outside, assembler.emit(outside), strict=True))
+        top, before, count = assembler.position, assembler.work, len(step.colours)
+        logp, value = assembler.emit([step.logp, step.value], known)
+        assembler.work += _EVALUATIONS * (count * (assembler.work - before) + _STEP_WORK * x.size)
+        fields = np.zeros(op.SLICE_FIELDS * x.size + 1)
+        fields[: x.size] = 1  # the first widths
+        if step.variable in jumping(self.density):  # so that a step can reach any tread
+            prior = prior_points(self.density, _PRIOR_DRAWS, np.random.default_rng(0))
+            ends = np.quantile(prior[:, self.density.target.slices[step.variable]], _SPAN, axis=0)
+            fields[op.LEAST_WIDTH * x.size :][: x.size] = ends[1] - ends[0]
+        ends = np.cumsum([0] + [colour.size for colour in step.colours])
+        colours = assembler.integers(np.concatenate([[count], ends, *step.colours]))
+        state = assembler.constant(fields)
+        assembler.add(op.SLICE, self.places[x], x.size, logp, logp.size > 1, state, colours, top)
+        assembler.copy(value, self.places[step.variable.node])
+
+
+@cached
+def sweep_of(density: Density, names: tuple[str, ...]) -> GibbsSweep:
+    return GibbsSweep(density, names)
+
+
+def by_variable(density: Density, states: Array) -> list[Array]:
+    """Each variable's values, a row for each state."""
+    return split(states.reshape(-1, states.shape[-1]), [v.size for v in density.variables])
