@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -75,8 +75,10 @@ def no_warnings() -> Iterator[None]:
                 copy.remove(entry)
 
 
-def in_threads[T, R](task: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def in_threads[T, R](task: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """`map` on every core, minding the time budget and Ctrl-C between items."""
+    if len(items) == 1:
+        return [task(items[0])]
     pool = ThreadPoolExecutor(cores())
     with one_blas_thread():
         try:

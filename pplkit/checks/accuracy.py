@@ -7,7 +7,8 @@ import numpy as np
 from scipy import special, stats
 
 from pplkit.checks.verdict import ENDS, ENDS_SLACK, TOLERANCE, Check
-from pplkit.numerics.arrays import TINY, Array
+from pplkit.numerics.arrays import TINY, Array, Table
+from pplkit.threads import in_threads
 
 # An error is within tolerance only if it still is after adding this many standard errors.
 _MARGIN = 2.0
@@ -86,6 +87,13 @@ class Moments:
         if np.ndim(variances):
             ends, end_errors = ends * np.nan, np.zeros(ends.shape)
         return cls(mean, sd, ends, np.vstack([*errors, end_errors]))
+
+    @classmethod
+    def of_table(cls, table: Table, weights: Array | None, batch: int = 1) -> "Moments":
+        """`weighted`, for a few columns at a time."""
+        found = in_threads(lambda i: cls.weighted(table.columns(i), weights, batch), table.blocks())
+        fields = ([getattr(x, name) for x in found] for name in ("mean", "sd", "ends", "noise"))
+        return cls(*(np.concatenate(parts, axis=-1) for parts in fields))
 
     def robust(self, heavy: Array, quantiles: Array) -> "Moments":
         """Where `heavy`, those of the normal with these quantiles, at the rows of `STAND_INS`."""
@@ -251,8 +259,9 @@ def noise_of(found: Moments, columns: Columns) -> Array:
     return columns.counted(noise.max(axis=0))
 
 
-def independent_noise(values: Array, weights: Array | None, columns: Columns) -> Array:
-    return noise_of(Moments.weighted(by_ranks(values, columns, weights), weights), columns)
+def independent_noise(table: Table, weights: Array | None, columns: Columns) -> Array:
+    ranked = [by_ranks(table.columns(i), columns.subset(i), weights) for i in table.blocks()]
+    return noise_of(Moments.of_table(Table(ranked), weights), columns)
 
 
 def noise_limit(count: int) -> float:

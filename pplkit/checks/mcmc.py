@@ -11,7 +11,8 @@ from arviz_stats.base import array_stats
 
 from pplkit.checks.accuracy import MIN_ESS, Columns, by_ranks, end_noise, noise_check
 from pplkit.checks.verdict import ENDS, ENDS_SLACK, Check
-from pplkit.numerics.arrays import TINY, Array, blocks
+from pplkit.numerics.arrays import TINY, Array, Table
+from pplkit.threads import in_threads
 
 # The limit that Vehtari and others advise.
 MAX_RHAT = 1.01
@@ -28,23 +29,27 @@ _STILL = 1e-12
 _EXAMINED = 60_000
 
 
-def mcmc_checks(values: Array, columns: Columns, remedy: str) -> list[Check]:
-    """Checks on draws of shape (chains, draws, columns)."""
-    chains, draws, _ = values.shape
+def mcmc_checks(table: Table, chains: int, columns: Columns, remedy: str) -> list[Check]:
+    """Checks on rows of draws, chain after chain."""
+    draws = table.height // chains
     if chains * draws < _FEWEST or draws < 2 * _BATCHES:
         return [
             Check("ESS", False, chains * draws, MIN_ESS, "there are too few draws to judge", remedy)
         ]
-    values = by_ranks(values.reshape(chains * draws, -1), columns).reshape(values.shape)
-    noise, spread, scale, moving = _screen(values, columns)
-    noise, moving = columns.counted(noise), moving & np.isfinite(columns.floor)
+
+    def by_chain(index: Array) -> Array:
+        return by_ranks(table.columns(index), columns.subset(index)).reshape(chains, draws, -1)
+
+    screened = in_threads(lambda i: _screen(by_chain(i), columns, i), table.blocks())
+    noise, spread, scale, varies = np.hstack(screened)
+    noise, moving = columns.counted(noise), (varies > 0) & np.isfinite(columns.floor)
     rhat, ess = np.ones(noise.size), np.full(noise.size, float(chains * draws))
     count = max(1, _EXAMINED // (2 * chains * draws))
     worst = np.union1d(np.argsort(-noise)[:count], np.argsort(-spread)[:count])
     # Batch means are noisy, so the columns that ArviZ sees speak for those that looked better.
     noise = np.where(np.isfinite(noise), 0.0, np.inf)
     for i in worst[moving[worst] & np.isfinite(noise[worst])]:
-        x = np.ascontiguousarray(values[..., i])
+        x = np.ascontiguousarray(by_chain(np.array([i]))[..., 0])
         with np.errstate(all="ignore"):
             rhat[i] = array_stats.rhat(x, method="split" if columns.discrete[i] else "rank")
             ess[i] = array_stats.ess(x, method="mean")
@@ -55,8 +60,8 @@ def mcmc_checks(values: Array, columns: Columns, remedy: str) -> list[Check]:
                 errors.append(scale[i] * end_noise(ends / ENDS_SLACK / scale[i], noise.size))
         noise[i] = np.nanmax(errors) / scale[i]
     if chains == 1:  # ArviZ wants two chains, so compare the halves of this one
-        halves = values[0, : draws // 2 * 2].reshape(2, draws // 2, -1)
-        rhat[worst] = [array_stats.rhat(halves[..., i]) if moving[i] else 1 for i in worst]
+        halves = by_chain(worst)[0, : draws // 2 * 2].reshape(2, draws // 2, -1)
+        rhat[worst] = np.where(moving[worst], array_stats.rhat(np.moveaxis(halves, 2, 0)), 1)
     rhat = np.where(np.isnan(rhat), np.inf, rhat)
     ess = np.where(columns.floor > 0, chains * draws, ess)  # a label's error is judged on its own
     i, j = int(np.argmax(rhat)), int(np.argmin(ess))
@@ -84,35 +89,25 @@ def mcmc_checks(values: Array, columns: Columns, remedy: str) -> list[Check]:
     ]
 
 
-def _screen(values: Array, columns: Columns) -> tuple[Array, Array, Array, Array]:
-    """By batch means: each column's Monte Carlo error, the spread of its chains, its scale, and
-    whether it varies at all."""
-    chains, draws, size = values.shape
-    length, out = draws // _BATCHES, np.empty((4, size))
-    for part in blocks(size, chains * draws):
-        x = np.ascontiguousarray(np.moveaxis(values[:, : length * _BATCHES, part], 2, 0))
-        with np.errstate(all="ignore"):
-            mean = x.mean(axis=(1, 2))
-            x = (x - mean[:, None, None]).reshape(-1, chains, _BATCHES, length)
-            means, squares = x.mean(axis=3), np.einsum("ijkl,ijkl->ijk", x, x) / length
-            sd = np.sqrt(squares.mean(axis=(1, 2)))
-            moving = sd > _STILL * np.abs(mean)
-            scale = np.maximum(sd, columns.floor[part])
-            both = np.array([means, squares / (2 * sd[:, None, None])]) / scale[:, None, None]
-            noise = both.std(axis=(2, 3)).max(axis=0) / np.sqrt(chains * _BATCHES)
-            ends = end_noise(_end_errors(x) / (ENDS_SLACK * scale), size)
-            noise = np.where(columns.discrete[part], noise, np.fmax(noise, ends))
-            spread = (
-                both.reshape(2, -1, 2 * chains, _BATCHES // 2).mean(axis=3).std(axis=2).max(axis=0)
-            )
-        broken = ~np.isfinite(sd)
-        out[:, part] = (
-            np.where(broken, np.inf, np.where(moving, noise, 0)),
-            np.where(moving, spread, 0),
-            scale,
-            moving,
-        )
-    return out[0], out[1], out[2], out[3] > 0
+def _screen(values: Array, columns: Columns, index: Array) -> Array:
+    """By batch means, for the columns at `index`: a row each of their Monte Carlo errors, the
+    spreads of their chains, their scales, and whether they vary at all."""
+    chains, length = len(values), values.shape[1] // _BATCHES
+    x = np.moveaxis(values[:, : length * _BATCHES], 2, 0).astype(float, order="C")
+    with np.errstate(all="ignore"):
+        mean = x.mean(axis=(1, 2))
+        x -= mean[:, None, None]
+        x = x.reshape(-1, chains, _BATCHES, length)
+        means, squares = x.mean(axis=3), np.einsum("ijkl,ijkl->ijk", x, x) / length
+        sd = np.sqrt(squares.mean(axis=(1, 2)))
+        moving, scale = sd > _STILL * np.abs(mean), np.maximum(sd, columns.floor[index])
+        both = np.array([means, squares / (2 * sd[:, None, None])]) / scale[:, None, None]
+        noise = both.std(axis=(2, 3)).max(axis=0) / np.sqrt(chains * _BATCHES)
+        ends = end_noise(_end_errors(x) / (ENDS_SLACK * scale), columns.floor.size)
+        noise = np.where(columns.discrete[index], noise, np.fmax(noise, ends))
+        spread = both.reshape(2, -1, 2 * chains, _BATCHES // 2).mean(axis=3).std(axis=2).max(axis=0)
+    noise = np.where(np.isfinite(sd), np.where(moving, noise, 0), np.inf)
+    return np.array([noise, np.where(moving, spread, 0), scale, moving])
 
 
 def _end_errors(x: Array) -> Array:

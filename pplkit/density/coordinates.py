@@ -92,6 +92,10 @@ class Holding(Target):
         directions = self.whole(directions, np.zeros(self.inner.dim))
         return self.inner.curvature(self.whole(points), directions)[:, self.free]
 
+    def precision_among(self, point: Array, among: Array) -> Array:
+        marked = self.whole(among[None], np.zeros(self.inner.dim, bool))[0]
+        return self.inner.precision_among(self.whole(point[None])[0], marked)
+
     def promised_values(self, points: Array) -> Array:
         return self.inner.promised_values(self.whole(points))
 

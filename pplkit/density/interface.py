@@ -51,7 +51,12 @@ class LogDensity(ABC):
 
     def precision(self, point: Array) -> Array:
         """Minus the Hessian."""
-        matrix = self.curvature(point[None], np.eye(self.dim))
+        return self.precision_among(point, np.ones(self.dim, bool))
+
+    def precision_among(self, point: Array, among: Array) -> Array:
+        """Its block for the coordinates marked."""
+        directions = np.flatnonzero(among)[:, None] == np.arange(self.dim)
+        matrix = self.curvature(point[None], directions.astype(float))[:, among]
         return (matrix + matrix.T) / 2
 
     def expression(self, x: Node) -> tuple[Node, Node]:

@@ -6,7 +6,7 @@ conditional mode. If a slice through a generic point does not integrate, the who
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 
 import numpy as np
@@ -119,13 +119,18 @@ class _Asked:
 
     def values(self, target: Target, points: Array) -> Array:
         if target is self.density.target:  # whose coordinates keep the digits of logs
-            (node,) = self.density.unconstrained([self.node], target.variables)
-            return Program(self.density.target.inputs, [(node, self.size)])(*target.split(points))[
-                0
-            ]
+            return self._of_free(*target.split(points))[0]
         sizes = [v.size for v in self.density.variables]
-        free = split(target.promised_values(points), sizes)
-        return self.density.program([(self.node, self.size)])(*free)[0]
+        return self._of_natural(*split(target.promised_values(points), sizes))[0]
+
+    @cached_property
+    def _of_free(self) -> Program:
+        (node,) = self.density.unconstrained([self.node], self.density.variables)
+        return Program(self.density.target.inputs, [(node, self.size)])
+
+    @cached_property
+    def _of_natural(self) -> Program:
+        return self.density.program([(self.node, self.size)])
 
 
 def count_moments(density: Density) -> Array:

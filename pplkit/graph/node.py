@@ -102,6 +102,11 @@ class Op(ABC):
         """Roughly the number of elementwise operations that the node is worth."""
         return node.size
 
+    @property
+    def wants_one_thread(self) -> bool:
+        """Whether it calls BLAS on matrices so small that its threads would only slow it."""
+        return False
+
     def steps(self, node: Node) -> float:
         """How many NumPy calls, or kernel instructions, that work is cut into."""
         return 1

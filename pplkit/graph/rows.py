@@ -1,6 +1,7 @@
 """Evaluate once the rows of a sum that are always equal, as for people with like covariates."""
 
-from functools import cache
+import math
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -16,30 +17,16 @@ _WORTHWHILE = 0.8
 
 def merge_equal_rows(output: Node) -> Node:
     """`output`, with each long sum taken over its distinct rows and their counts."""
-
-    @cache
-    def keys_of(node: Node) -> Array:
-        """Numbers from 0, equal only for rows that are always equal."""
-        check_time()
-        keys = np.zeros(node.size, np.intp)
-        for column in node.op.row_keys(node, keys_of):
-            codes, kinds = pd.factorize(column, use_na_sentinel=False)
-            keys, kinds = pd.factorize(keys * kinds.size + codes)
-            if kinds.size == node.size:
-                break
-        return keys
-
     order = ancestry([output])
     if not any(_is_long_sum(node) for node in order):
         return output
-    new: dict[Node, Node] = {}
+    keys_of, new = _row_keys(order), dict[Node, Node]()
     for node in order:
-        keys_of(node)  # in order, so that a long chain of nodes needs no deep recursion
         args = [new.get(arg, arg) for arg in node.args]
         if isinstance(node.op, linear.Linear) and _is_long_sum(node):
-            keys = keys_of(node.args[0])
+            keys = keys_of[node.args[0]]
             if (count := keys.max() + 1) <= _WORTHWHILE * keys.size:
-                rows = moves.restrict(args[0], np.unique(keys, return_index=True)[1])
+                rows = moves.restrict(args[0], np.unique(keys, return_index=True)[1], True)
                 new[node] = linear.linear(node.op.matrix @ linear.picking(keys, count), rows)
                 continue
         if any(arg in new for arg in node.args):
@@ -51,3 +38,26 @@ def merge_equal_rows(output: Node) -> Node:
 def _is_long_sum(node: Node) -> bool:
     summed = isinstance(node.op, linear.Linear) and node.args[0].op.elementwise
     return summed and node.args[0].size >= max(linear.MANY_ROWS, 2 * node.size)
+
+
+def by_lower_triangle(matrix: Node) -> Node:
+    """A symmetric matrix from the distinct entries there, as a kernel has at equal distances."""
+    ids = np.arange(matrix.size).reshape(math.isqrt(matrix.size), -1)
+    keys, lower = _row_keys(ancestry([matrix]))[matrix], np.maximum(ids, ids.T).ravel()
+    _, first, which = np.unique(keys[lower], return_index=True, return_inverse=True)
+    return moves.gather(moves.restrict(matrix, lower[first]), which)
+
+
+def _row_keys(order: Sequence[Node]) -> dict[Node, Array]:
+    """For each node, numbers from 0 that are equal only for rows that are always equal."""
+    found: dict[Node, Array] = {}
+    for node in order:
+        check_time()
+        keys = np.zeros(node.size, np.intp)
+        for column in node.op.row_keys(node, found.__getitem__) if node.size > 1 else ():
+            codes, kinds = pd.factorize(column, use_na_sentinel=False)
+            keys, kinds = pd.factorize(keys * kinds.size + codes)
+            if kinds.size == node.size:
+                break
+        found[node] = keys
+    return found

@@ -213,7 +213,7 @@ def _by_weights(
         nonlocal draws
         values = reduced.complete(sample.points, Stratified(run.rng))
         draws = Draws.weighted(density, values, sample.weights)
-        return audit(Moments.weighted(draws.promised(), draws.weights))
+        return audit(Moments.of_table(draws.promised(), draws.weights))
 
     least = _PLENTY * draws_are_cheap(target, width)
     sample, accuracy = importance_sample(

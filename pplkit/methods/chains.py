@@ -1,13 +1,12 @@
 """Run chains of a sweep on the compiled kernel."""
 
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from pplkit.clock import check_time
 from pplkit.graph.evaluators import opcodes as op
-from pplkit.graph.evaluators.assembler import Assembler, Slot
+from pplkit.graph.evaluators.assembler import Assembler
 from pplkit.graph.evaluators.loader import compiled
 from pplkit.graph.evaluators.machine import Worker
 from pplkit.numerics.arrays import Array
@@ -20,17 +19,14 @@ _CALLBACK_WORK = 3e4
 
 
 class Sweep:
-    """The assembler's code, ended by recording some slots, each given with its length.
+    """The assembler's code, ended by recording the numbers at some `places` in memory.
 
     `state` is the part of the memory that says where a chain is.
     """
 
-    def __init__(
-        self, assembler: Assembler, recorded: Sequence[tuple[Slot, int]], state: slice
-    ) -> None:
-        places = [slot.place + np.arange(size) * (slot.size > 1) for slot, size in recorded]
-        self.width, self.state = sum(size for _, size in recorded), state
-        assembler.add(op.RECORD, 0, self.width, assembler.integers(np.concatenate(places)))
+    def __init__(self, assembler: Assembler, places: Array, state: slice) -> None:
+        self.width, self.state = places.size, state
+        assembler.add(op.RECORD, 0, self.width, assembler.integers(places))
         self.work = assembler.work + self.width
         self.machine = assembler.finish()
         compiled("sweep")

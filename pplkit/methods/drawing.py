@@ -7,7 +7,10 @@ import numpy as np
 from pplkit.checks.verdict import Check
 
 # Growth is itself estimated, so this much more is drawn, rounded up to a multiple of `_ROUND`.
-_SPARE, _ROUND = 1.5, 500
+_SPARE, _ROUND = 1.15, 250
+# One rare draw can inflate it. So the draws grow by at most the first of these factors at a time,
+# and the first estimate is hopeless only if it is too high by the second.
+_MOST_GROWTH, _DOUBTED = 3, 4
 
 
 def until_passed[S](
@@ -17,10 +20,17 @@ def until_passed[S](
 
     `draw` is given the total wanted, and may add to the draws that it has or start again.
     """
+    first = count
     while True:
         sample = draw(count)
         checks = judge(sample)
         growth = max((check.growth for check in checks if not check.passed), default=1.0)
-        if not 1 < growth <= most / count:
+        import os
+
+        if os.environ.get("DBG"):
+            print(count, growth, [c.message for c in checks if not c.passed])
+        allowed = most * (_DOUBTED if count == first else 1)
+        if count >= most or not 1 < growth <= allowed / count:
             return sample, checks
-        count = int(min(np.ceil(most), np.ceil(count * growth * _SPARE / _ROUND) * _ROUND))
+        wanted = count * min(growth * _SPARE, _MOST_GROWTH)
+        count = int(min(np.ceil(most), np.ceil(wanted / _ROUND) * _ROUND))

@@ -19,6 +19,9 @@ from pplkit.results.fit import Fit
 from pplkit.structure.analysis import structure_of
 from pplkit.structure.collapse import Collapsed, collapsed_of
 
+# The most work for each point at which a grid of three dimensions takes under a second.
+_QUICK_WORK = 1e4
+
 
 def exact(
     model: pm.Model | None = None,
@@ -95,6 +98,13 @@ def plan(density: Density) -> Collapsed:
     if not collapsed.scale_family:
         require_affordable(collapsed.rest, collapsed.work)
     return collapsed
+
+
+def is_slow(density: Density) -> bool:
+    """Whether it would take seconds on a grid of three dimensions, where weights are quicker."""
+    collapsed = collapsed_of(structure_of(density))
+    dim = sum(v.free.size for v in collapsed.rest)
+    return dim == MAX_DIM and collapsed.work > _QUICK_WORK
 
 
 def run_exact(run: Run) -> Fit:

@@ -42,6 +42,7 @@ MAX_SWEEP_WORK, _EXTRA_WORK = 2e9, 1e10
 _STOPS = 10
 # The pilots are compared with up to this many draws of the main chains.
 _SEEN = 1000
+_REMEDY = "take more draws, or use pk.nuts"
 
 
 def gibbs(
@@ -144,7 +145,8 @@ def run_gibbs(run: Run, tune: int = 500, chains: int = 4) -> Fit:
         nonlocal counts
         _require_finite(density, states[:, -1])
         counts = without_poles(density, counts, all_values(found))
-        checks = _mixing(run, found, records, counts)
+        judged = run.var_names if run.chosen else None
+        checks = mcmc_checks(found.promised(judged), chains, run.columns(counts, judged), _REMEDY)
         run.clock.lap("check")
         return checks
 
@@ -171,16 +173,3 @@ def _require_finite(density: Density, states: Array) -> None:
                 f"The conditional of {v.name} became improper or too ill-conditioned to draw from. "
                 "Use tighter priors, or pk.nuts."
             )
-
-
-def _mixing(run: Run, found: Draws, records: Array, moment_counts: Array) -> list[Check]:
-    density = run.density
-    names = run.var_names if run.chosen else tuple(density.promised)
-    if names != tuple(found.values) or any(
-        density.columns[n][1].size < run.naming.size(n) for n in names
-    ):
-        columns = [found.get(name, density.columns[name][1]) for name in names]
-        records = np.hstack(columns).reshape(*records.shape[:2], -1)
-    return mcmc_checks(
-        records, run.columns(moment_counts, names), "take more draws, or use pk.nuts"
-    )

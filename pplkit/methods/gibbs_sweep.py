@@ -39,9 +39,12 @@ class GibbsSweep(Sweep):
             self._draw(step) if isinstance(step, Draw) else self._slice(step)
         recorded = [density.quantities[name] for name in names]
         slots = assembler.emit([value.node for value in recorded])
-        sizes = [value.size for value in recorded]
+        places = [
+            slot.place + np.arange(value.size) * (slot.size > 1)
+            for slot, value in zip(slots, recorded, strict=True)
+        ]
         state = sum(v.size for v in density.variables)
-        super().__init__(assembler, list(zip(slots, sizes, strict=True)), slice(state))
+        super().__init__(assembler, np.concatenate(places), slice(state))
 
     def chain(self, start: Array, rng: np.random.Generator) -> Chain:
         """One that starts at these free coordinates."""

@@ -19,7 +19,6 @@ from pplkit.methods.run import MAX_STORED, Run
 from pplkit.numerics.arrays import Array, evenly
 from pplkit.results.draws import Draws
 from pplkit.results.fit import Fit
-from pplkit.structure.completion import Values
 from pplkit.structure.reduced import Reduced
 
 type Stats = dict[str, Array]
@@ -37,11 +36,6 @@ _SOME = 400
 def starts_in(space: Reduced, count: int, rng: np.random.Generator) -> Array:
     density = space.density
     return space.coordinates(density.natural(dispersed_starts(density, count, rng)))
-
-
-def _joined(first: Array, then: Array, chains: int) -> Array:
-    parts = [x.reshape(chains, -1, x.shape[1]) for x in (first, then)]
-    return np.concatenate(parts, axis=1).reshape(-1, first.shape[1])
 
 
 def sampled_fit(
@@ -62,9 +56,6 @@ def sampled_fit(
     points, stats = np.empty((chains, 0, space.target.dim)), dict[str, Array]()
     found = Draws(density, {}, chains=chains, is_chain=True)
 
-    def completed(points: Array) -> Values:
-        return space.complete(points.reshape(-1, space.target.dim), run.rng)
-
     def draw(count: int) -> Draws:
         nonlocal points, found
         if count > points.shape[1]:
@@ -72,11 +63,8 @@ def sampled_fit(
             stats.update(
                 {k: np.hstack([stats[k], x]) if k in stats else x for k, x in more.items()}
             )
-            points, values = np.concatenate([points, new], axis=1), completed(new)
-            if found.values.keys() == values.keys():
-                values = {key: _joined(x, values[key], chains) for key, x in found.values.items()}
-            elif found.values:  # some variable has begun to underflow
-                values = completed(points)
+            points = np.concatenate([points, new], axis=1) if points.size else new
+            values = space.complete(points.reshape(-1, space.target.dim), run.rng)
             found = replace(found, values=values)
         run.clock.lap("run")
         return found
@@ -84,9 +72,9 @@ def sampled_fit(
     def judge(draws: Draws) -> list[Check]:
         nonlocal counts
         counts, promised = without_poles(density, counts, draws.free), draws.promised()
-        by_chain = promised.reshape(chains, -1, counts.size)
-        mixing = mcmc_checks(by_chain, run.columns(counts), "take more draws, or reparameterise")
-        audited = run.audit(Moments.weighted(promised, None, draws.batch)) if run.audit else []
+        remedy = "take more draws, or reparameterise"
+        mixing = mcmc_checks(promised, chains, run.columns(counts), remedy)
+        audited = run.audit(Moments.of_table(promised, None, draws.batch)) if run.audit else []
         run.clock.lap("check")
         return [divergence_check(stats["diverging"], if_divergent), *mixing, *audited]
 

@@ -27,7 +27,7 @@ from pplkit.methods.chains import Chain, advance
 from pplkit.methods.markov import Stats, sampled_fit, starts_in
 from pplkit.methods.run import Run, require_room
 from pplkit.methods.split_sweep import QUARTER, Split, SplitSweep, steps_for
-from pplkit.numerics.arrays import Array, affordable
+from pplkit.numerics.arrays import Array, affordable, evenly
 from pplkit.numerics.skewed import Skewed
 from pplkit.results.fit import Fit
 from pplkit.structure.recentre import Recentred
@@ -42,11 +42,15 @@ _TUNING = (30, 0.5), (60, 0.25), (120, 0.1)
 _CHEAP, _LONGER = 1e6, 4
 # A sweep has as many jumps as cost this share of its turn, up to this many.
 _JUMP_SHARE, _MOST_JUMPS = 1.0, 6
+# The most draws that the jumps are fitted to.
+_FITTED = 8000
 # A difference is clear at this many standard errors, reckoned as if the draws were independent.
 _CLEAR = 5
-# Draws are kept so far apart that this share of them is effective. If that takes more sweeps
-# than `_HOPELESS` for each, or `_MOST_SWEEPS` in a chain, NUTS is the better sampler.
-_EFFECTIVE, _HOPELESS, _MOST_SWEEPS = 0.5, 8, 48_000
+# Draws are kept so far apart that this share of them is effective, for up to so many sweeps.
+_EFFECTIVE, _MOST_SWEEPS = 0.4, 96_000
+# NUTS is the better sampler if less than the first of these shares of the sweeps is effective, or
+# less than the second and an effective draw costs this many evaluations of the model's density.
+_HOPELESS, _POOR, _NUTS_WORK = 0.02, 0.1, 200
 
 
 def _require_few_scales(space: Reduced) -> None:
@@ -72,10 +76,11 @@ def run_split(run: Run) -> Fit:
     run.clock.lap("check")
     chains = _Chains(_split(space.target), inner, starts, Skewed.like(normal), run.rng)
     run.clock.lap("compile")
-    spacing = _EFFECTIVE / chains.tune()
-    if not spacing <= _HOPELESS:
+    share = chains.tune()
+    is_dear = chains.sweep.work > _NUTS_WORK * run.density.target.work * share
+    if not share >= (_POOR if is_dear else _HOPELESS):
         raise SlowMixingError(f"Jumps mix {space.target.names(~inner)} too slowly.")
-    chains.set_repeats(repeats := max(1, round(spacing)))
+    chains.repeats = repeats = max(1, round(_EFFECTIVE / share))
     plain, most = space.without_recentring(), _MOST_SWEEPS // repeats
     return sampled_fit(run, "split", plain, chains.sample, _CHAINS, "use pk.nuts", most, space)
 
@@ -95,13 +100,16 @@ class _Chains:
     def __init__(
         self, split: Split, inner: Array, starts: Array, law: Skewed, rng: np.random.Generator
     ) -> None:
-        self.inner, self.sweep = inner, SplitSweep(split)
+        self.inner, self.sweep = inner, SplitSweep(split, inner)
         self.chains = [Chain(self.sweep, stream) for stream in rng.spawn(len(starts))]
         sweep = self.sweep
         self._set(sweep.u, starts[:, inner])
         self._set(sweep.scales, starts[:, ~inner])
         self._set(sweep.sd, 1.0)
-        self._use(law, step=QUARTER / 4, reach=1.0)
+        self._set(sweep.step, QUARTER / 4)
+        self._set(sweep.reach, 1.0)
+        self.repeats, self._paths = 1, list[Array]()
+        self._use(law)
         if not np.isfinite(self._get(sweep.logp)).all():
             raise NotApplicableError("The gradient is not finite where the chains would start.")
 
@@ -114,9 +122,10 @@ class _Chains:
         for chain, row in zip(self.chains, rows, strict=True):
             chain.memory[slot.span] = row
 
-    def _use(self, law: Skewed, step: float, reach: float) -> None:
-        """A new law for the jumps, and new lengths for the moves."""
+    def _use(self, law: Skewed) -> None:
+        """Take a new law for the jumps, and pool the lengths of the chains' moves."""
         sweep, self.law = self.sweep, law
+        step, reach = (gmean(self._get(x), axis=None) for x in (sweep.step, sweep.reach))
         parts = law.centre, law.width, law.skew, law.normal.mean, law.normal.root.ravel()
         for slot, values in zip(sweep.law, parts, strict=True):
             self._set(slot, values)
@@ -130,12 +139,8 @@ class _Chains:
         jumps = affordable(_JUMP_SHARE * turn, sweep.jump_work, 1, _MOST_JUMPS)
         self._set(sweep.jumps, jumps)
         self._set(sweep.reach, reach)
-        self._work = sweep.work = turn + jumps * sweep.jump_work
-
-    def set_repeats(self, count: int) -> None:
-        """The sweeps between draws."""
-        self._set(self.sweep.repeats, count)
-        self.sweep.work = count * self._work
+        self._set(sweep.repeats, self.repeats)
+        sweep.work = self.repeats * (turn + jumps * sweep.jump_work)
 
     def _follow(self, count: int) -> None:
         """Take the effects' mean and sd where those are clearly not a standard normal's."""
@@ -154,28 +159,21 @@ class _Chains:
             advance(self.chains, length // 4, record=False)
             for slot in (sweep.sums, sweep.squares):
                 self._set(slot, 0.0)
-            path = self.sample(length)[0][..., ~self.inner]
+            path = advance(self.chains, length, record=True)[0][..., np.flatnonzero(~self.inner)]
             if i:
                 self._follow(length)
-            step, reach = (gmean(self._get(x), axis=None) for x in (sweep.step, sweep.reach))
-            self._use(self.law.fitted(np.vstack(list(path))), step, reach)
+            self._use(self.law.fitted(np.vstack(list(path))))
+        self._paths.append(np.vstack(list(path)))
         ess = np.min(array_stats.ess(path.T, chain_axis=2, draw_axis=1, method="bulk"))
         import os
 
         if os.environ.get("DBG"):
             print(
-                "step",
-                step,
                 "steps",
-                steps_for(step),
-                "reach",
-                reach,
+                steps_for(self._get(sweep.step)[0]),
                 "jumps",
                 self._get(sweep.jumps)[0],
-                "jw",
-                sweep.jump_work,
-                "sw",
-                sweep.step_work,
+                sweep.work,
                 "share",
                 ess / path[..., 0].size,
                 length,
@@ -183,8 +181,8 @@ class _Chains:
         return float(ess / path[..., 0].size)
 
     def sample(self, count: int) -> tuple[Array, Stats]:
-        """In the variables' own coordinates."""
+        """In the variables' own coordinates. The jumps are first fitted to all earlier draws."""
+        self._use(self.law.fitted(evenly(np.vstack(self._paths), _FITTED)))
         records = advance(self.chains, count, record=True)[0]
-        order = np.argsort(np.argsort(~self.inner, kind="stable"))
-        stats = {"diverging": records[..., -1] > 0, "lp": records[..., -2].copy()}
-        return records.take(order, axis=2), stats
+        self._paths += list(records[..., np.flatnonzero(~self.inner)])
+        return records[..., :-2], {"diverging": records[..., -1] > 0, "lp": records[..., -2].copy()}

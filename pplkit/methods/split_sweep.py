@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from pplkit.graph.evaluators import opcodes as op
 from pplkit.graph.evaluators.assembler import Assembler, Slot
 from pplkit.graph.node import Node, ancestry
 from pplkit.methods.chains import Sweep
+from pplkit.numerics.arrays import Array
 from pplkit.numerics.skewed import bent, log_stretch
 
 # The acceptance rates aimed at.
@@ -18,8 +20,8 @@ _JUMP_RATE, _TURN_RATE = 0.3, 0.85
 QUARTER, _MAX_STEPS, _JITTER = np.pi / 2, 32, 0.1
 # An error in energy that is a divergence, as in Stan.
 _DIVERGENT = 1000
-# The jumps' degrees of freedom.
-_DOF = 8
+# The jumps' degrees of freedom: few enough that a chain soon leaves a far tail.
+_DOF = 4
 # The work in turning one effect by one step, and in the rest of a move.
 _EFFECT_WORK, _MOVE_WORK = 12, 400
 
@@ -38,26 +40,27 @@ class Split:
     effects: Node
 
 
-def steps_for(step: float) -> float:
+def steps_for(step: Any) -> Any:
     """In one turn. The kernel runs this too."""
     return np.minimum(np.ceil(QUARTER / step), _MAX_STEPS)
 
 
 class SplitSweep(Sweep):
-    """It records the effects, the scales, the log density and whether a turn diverged.
+    """It records every coordinate, of which `inner` marks the effects; the log density; and whether
+    a turn diverged.
 
     A chain's settings and position are in the slots that are its attributes. It moves to the `z`
     and `u` there in one sweep, if its `reach` is zero and its `logp` minus infinity.
     """
 
-    def __init__(self, split: Split) -> None:
+    def __init__(self, split: Split, inner: Array) -> None:
         self._split, self._code = split, Assembler([])
         count, dim = (sum(x.size for x in inputs) for inputs in (split.scales, split.inner))
         self.repeats, self.jumps, self.reach, self.step, self.pace = self._memory(*[1] * 5)
         # The parts of a `Skewed` law for the scales, and of the normal that is turned exactly.
         self.law = self._memory(count, count, count, count, count * count)
         self.mean, self.sd = self._memory(dim, dim)
-        self.z, self.scales, self._log_weight = self._memory(count, count, 1)
+        self.z, self.scales, self._stretch = self._memory(count, count, 1)
         self.u, self.logp, self._slopes, self._effects = self._memory(dim, 1, dim, dim)
         self.sums, self.squares, diverged = self._memory(dim, dim, 1)
         self._outputs = [split.logp, split.slopes, split.effects] if dim else [split.logp]
@@ -69,11 +72,13 @@ class SplitSweep(Sweep):
                 with self._code.repeated(self.jumps):
                     self._jump()
             if dim:
-                diverged += self._turn()
-        recorded = [self._effects, self.scales, self.logp, diverged]
-        super().__init__(self._code, [(slot, slot.size) for slot in recorded], slice(0))
+                self._code.copy(self._turn() + diverged, diverged)
+        places = np.empty(inner.size, int)
+        places[inner], places[~inner] = np.r_[self._effects.span], np.r_[self.scales.span]
+        super().__init__(self._code, np.r_[places, self.logp.place, diverged.place], slice(0))
 
-    def _memory(self, *sizes: int) -> list[Slot]:
+    def _memory(self, *sizes: int) -> list[Any]:
+        """Slots, which NumPy's stubs would not let its ufuncs take."""
         return [self._code.constant(np.zeros(size)) for size in sizes]
 
     def _read_by_turns(self) -> list[Node]:
@@ -85,21 +90,22 @@ class SplitSweep(Sweep):
     def _jump(self) -> None:
         """A move of the scales that leaves a skewed Student t as it is."""
         code, split, count, before = self._code, self._split, self.z.size, self._code.work
-        gamma = code.apply(op.GAMMA, 1, code.constant(np.full(1, (_DOF + count) / 2)))
-        spread = self.reach * np.sqrt((_DOF + self.z @ self.z) / (2.0 * gamma))
+        shape, squares = (_DOF + count) / 2, _DOF + self.z @ self.z
+        gamma = code.apply(op.GAMMA, 1, code.constant(np.full(1, shape)))
+        spread = self.reach * np.sqrt(0.5 * squares / gamma)
         z = np.sqrt(1.0 - np.square(self.reach)) * self.z + spread * code.apply(op.NORMAL, count)
         centre, width, skew, mean, root = self.law
         y = mean + root @ z
         scales = centre + width * bent(y, skew)
         stretch = log_stretch(y, skew) @ code.constant(np.ones(count))
-        log_weight = stretch + (_DOF + count) / 2 * np.log(_DOF + z @ z)
+        tails = shape * np.log((_DOF + z @ z) / squares)
         known = _parts(scales, split.scales) | _parts(self.u, split.inner)
         found = code.emit([*self._outputs, *self._shared], known)
         kept = [self.logp, self._slopes, self._effects][: len(self._outputs)]
         chance = self._accept(
-            (found[0] - self.logp) + (log_weight - self._log_weight),
-            [z, scales, log_weight, *found],
-            [self.z, self.scales, self._log_weight, *kept, *self._shared.values()],
+            (found[0] - self.logp) + (stretch - self._stretch) + tails,
+            [z, scales, stretch, *found],
+            [self.z, self.scales, self._stretch, *kept, *self._shared.values()],
             found[: 2 if self.u.size else 1],
         )
         self._adapt(self.reach, chance - _JUMP_RATE, 1.0)
@@ -114,29 +120,27 @@ class SplitSweep(Sweep):
         cos, sin = np.cos(step), np.sin(step)
         x, p = (self.u - self.mean) / self.sd, code.apply(op.NORMAL, dim)
         energy = 0.5 * (p @ p) - self.logp
-        kick = (0.5 * step) * (self._slopes * self.sd + x)
+        pushed = p + (0.5 * step) * (self._slopes * self.sd + x)
         with code.repeated(steps):
-            p += kick
-            moved = cos * x + sin * p
-            p *= cos
-            p -= sin * x
-            code.copy(moved, x)
-            u = self.mean + self.sd * x
+            moved, p = cos * x + sin * pushed, cos * pushed - sin * x
+            u = self.mean + self.sd * moved
             found = code.emit(self._outputs, self._shared | _parts(u, self._split.inner))
-            np.multiply(0.5 * step, found[1] * self.sd + x, out=kick)
-            p += kick
+            kick = step * (found[1] * self.sd + moved)
+            code.copy(moved, x)
+            code.copy(p + kick, pushed)
+        p = pushed - 0.5 * kick
         gain = energy - (0.5 * (p @ p) - found[0])
         kept = [self.u, self.logp, self._slopes, self._effects]
         chance = self._accept(gain, [u, *found], kept, found[:1])
         self._adapt(self.step, chance - _TURN_RATE, QUARTER)
-        self.sums += self.u
-        self.squares += np.square(self.u)
+        code.copy(self.sums + self.u, self.sums)
+        code.copy(self.squares + np.square(self.u), self.squares)
         self.step_work = code.work - before + _EFFECT_WORK * dim + _MOVE_WORK
         return 1.0 - np.less(-_DIVERGENT, gain)
 
     def _accept(
-        self, gain: Slot, new: Sequence[Slot], old: Sequence[Slot], finite: Sequence[Slot]
-    ) -> Slot:
+        self, gain: Any, new: Sequence[Slot], old: Sequence[Slot], finite: Sequence[Slot]
+    ) -> Any:
         """Metropolis's rule. The chance that it returns is zero unless those are `finite`."""
         code = self._code
         for slot in finite:
@@ -148,7 +152,7 @@ class SplitSweep(Sweep):
                 code.copy(source, to)
         return chance
 
-    def _adapt(self, length: Slot, excess: Slot, most: float) -> None:
+    def _adapt(self, length: Any, excess: Any, most: float) -> None:
         self._code.copy(np.minimum(length * np.exp(self.pace * excess), most), length)
 
 

@@ -12,7 +12,7 @@ type Array = NDArray[Any]
 # The smallest positive value kept: a Gamma draw with a shape near 0 would otherwise have no log.
 TINY = 1e-300
 # The most numbers held at once when columns are summarised a few at a time.
-_BLOCK = 4_000_000
+_BLOCK = 500_000
 
 
 def slices(sizes: Sequence[int]) -> list[slice]:
@@ -23,6 +23,34 @@ def slices(sizes: Sequence[int]) -> list[slice]:
 def split(rows: Array, sizes: Sequence[int]) -> list[Array]:
     """Views of consecutive groups of columns."""
     return [rows[..., part] for part in slices(sizes)]
+
+
+def columns_of(rows: Array, index: Array) -> Array:
+    """`rows[:, index]`, as a view if they are consecutive."""
+    is_run = index.size and (np.diff(index) == 1).all()
+    return rows[:, index[0] : index[-1] + 1] if is_run else rows.take(index, axis=1)
+
+
+class Table:
+    """Arrays of one height, read as if they were joined side by side, which would copy them."""
+
+    def __init__(self, parts: Sequence[Array]) -> None:
+        self._parts, self.height = parts, len(parts[0])
+        self._starts = np.cumsum([0, *(part.shape[1] for part in parts)])
+        self.width = int(self._starts[-1])
+
+    def columns(self, index: Array) -> Array:
+        """Those at a rising index."""
+        owners = np.searchsorted(self._starts, index, side="right") - 1
+        found = [
+            columns_of(self._parts[i], index[owners == i] - self._starts[i])
+            for i in np.unique(owners)
+        ]
+        return found[0] if len(found) == 1 else np.hstack(found)
+
+    def blocks(self) -> list[Array]:
+        """Indices of all the columns, few enough at a time to work on."""
+        return [np.arange(part.start, part.stop) for part in blocks(self.width, self.height)]
 
 
 def evenly(rows: Array, count: int) -> Array:

@@ -2,16 +2,20 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from itertools import batched
 
 import numpy as np
 from arviz_stats.base import array_stats
 
 from pplkit.numerics.arrays import Array, blocks, weighted_moments
 from pplkit.numerics.laws import NUDGE, Law, or_infinite
+from pplkit.threads import in_threads
 
 # A density is smoothed over this many evenly weighted values at the least and at the most, out to
 # this many interquartile ranges.
 _FEWEST, _MOST, _REACH = 200, 20_000, 8
+# The blocks of elements that are sorted at once.
+_AT_ONCE = 8
 
 
 class Sampled(Law):
@@ -53,13 +57,21 @@ class Sampled(Law):
         out, order = np.empty(x.size), np.argsort(i, kind="stable")
         elements, starts = np.unique(i[order], return_index=True)
         asked = np.split(order, starts[1:])
-        for part in blocks(elements.size, self.count):
-            for rows, values in zip(asked[part], self.fetch(elements[part]).T, strict=True):
+
+        def fill(part: slice, fetched: Array) -> None:
+            block = fetched.T.copy()
+            if self.weights is None:
+                block.sort()
+            for rows, values in zip(asked[part], block, strict=True):
                 if self.weights is None:
-                    out[rows] = answer(x[rows], np.sort(values), self._even)
+                    out[rows] = answer(x[rows], values, self._even)
                 else:
                     rank = np.argsort(values)
                     out[rows] = answer(x[rows], values[rank], self.weights[rank])
+
+        for parts in batched(blocks(elements.size, self.count), _AT_ONCE):
+            fetched = [(part, self.fetch(elements[part])) for part in parts]
+            in_threads(lambda job: fill(*job), fetched)
         return out
 
     def density(self, x: Array, i: Array) -> Array:
@@ -77,11 +89,14 @@ class Sampled(Law):
         return self._each(x, i, answer)
 
     def ppf(self, q: Array, i: Array) -> Array:
+        even = np.cumsum(self._even)
+        even_middles = even - self._even / 2
+
         def answer(q: Array, values: Array, weights: Array) -> Array:
-            below = np.cumsum(weights)
+            below = even if self.weights is None else np.cumsum(weights)
             if self.discrete:
                 return values[np.minimum(np.searchsorted(below, q - NUDGE), values.size - 1)]
-            return np.interp(q, below - weights / 2, values)
+            return np.interp(q, even_middles if below is even else below - weights / 2, values)
 
         return self._each(q, i, answer)
 

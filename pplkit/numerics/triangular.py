@@ -24,6 +24,10 @@ def solve(lower: Array, b: Array, transposed: bool) -> Array:
     """Solve L x = b, or L' x = b, for stacks that broadcast."""
     out = np.empty(np.broadcast_shapes(lower.shape[:-2], b.shape[:-2]) + b.shape[-2:])
     n = lower.shape[-1]
+    if len(lower) == 1 and len(b) > 1:  # so each matrix takes all its columns at once
+        columns = np.moveaxis(b, 0, -1)
+        found = solve(lower, columns.reshape(1, *b.shape[1:-1], -1), transposed)
+        return np.moveaxis(found.reshape(columns.shape), -1, 0)
     if n > _SMALL:
         lower, b = np.broadcast_to(lower, (*out.shape[:-2], n, n)), np.broadcast_to(b, out.shape)
         for at in np.ndindex(out.shape[:-2]):  # transposed, so that Fortran needs no copies

@@ -1,24 +1,31 @@
 """Draws of a model's variables."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from pplkit.cache import cached
 from pplkit.checks.mcmc import batch_length
 from pplkit.density.model import Density
 from pplkit.density.variable import Variable
 from pplkit.errors import InputError, NotApplicableError
 from pplkit.graph.evaluators.program import Program
-from pplkit.graph.node import Node, ancestry
+from pplkit.graph.node import Node, ancestry, work_of
 from pplkit.graph.ops import elementwise as fn
+from pplkit.graph.ops.draws import is_random
+from pplkit.graph.ops.matrices import Matmul, Solve
 from pplkit.graph.ops.moves import Concat, Gather, restrict
-from pplkit.numerics.arrays import Array
+from pplkit.graph.rewrite import cut_at
+from pplkit.numerics.arrays import Array, Table, columns_of
 from pplkit.numerics.sampled import Sampled
 from pplkit.numerics.stratified import resampled
 from pplkit.results.quantity import Quantity
 from pplkit.structure.completion import Values, as_written, underflows
+
+# A product that takes this much work for each element, as a GP does, is kept once computed.
+_DEAR = 300
 
 
 @dataclass(frozen=True)
@@ -84,7 +91,9 @@ class Draws:
     def get(self, name: str, elements: Array | None = None) -> Array:
         """Some elements of a stored variable, or of a Deterministic of the stored ones."""
         if name in self.values:
-            return self.values[name] if elements is None else self.values[name][:, elements]
+            return (
+                self.values[name] if elements is None else columns_of(self.values[name], elements)
+            )
         value = self.density.quantities[name]
         if elements is None:
             return self.evaluate([value.node], value.size)[0]
@@ -92,6 +101,20 @@ class Draws:
 
     def evaluate(self, nodes: Sequence[Node], size: int, rng: Any = None) -> list[Array]:
         """Functions of the variables, of that length. One that underflows is read in logs."""
+        if dear := [node for node in ancestry(nodes) if _is_dear(node)]:
+            cut, symbols = cut_at(nodes, dear)
+            return self._computed(
+                cut, size, rng, {x: self._kept(y) for x, y in zip(symbols, dear, strict=True)}
+            )
+        return self._computed(nodes, size, rng, {})
+
+    @cached
+    def _kept(self, node: Node) -> Array:
+        return self._computed([node], node.size, None, {})[0]
+
+    def _computed(
+        self, nodes: Sequence[Node], size: int, rng: Any, known: dict[Node, Array]
+    ) -> list[Array]:
         sources = frozenset().union(*(node.sources for node in nodes))
         read = [v for v in self.density.variables if v.node in sources]
         if missing := [v.name for v in read if v.name not in self.values]:
@@ -105,7 +128,8 @@ class Draws:
         nodes = self.density.unconstrained(nodes, carried)
         inputs = [v.free if v in carried else v.node for v in read]
         arrays = (self.values[v.free if v in carried else v.name] for v in read)
-        return Program(inputs, [(node, size) for node in nodes])(*arrays, rng=rng, rows=len(self))
+        program = Program([*inputs, *known], [(node, size) for node in nodes])
+        return program(*arrays, *known.values(), rng=rng, rows=len(self))
 
     def law(
         self, quantity: Quantity, known: Callable[[], tuple[Array, Array]] | None = None
@@ -120,10 +144,15 @@ class Draws:
         size = quantity.value.size
         return Sampled(fetch, size, len(self), self.weights, quantity.discrete, known)
 
-    def promised(self) -> Array:
-        """The density's promised columns."""
-        columns = self.density.columns.items()
-        return np.hstack([self.get(name, elements) for name, (_, elements) in columns])
+    def promised(self, names: Iterable[str] | None = None) -> Table:
+        """The density's promised columns, of `names` or of everything."""
+        columns = self.density.columns
+        return Table([self.get(name, columns[name][1]) for name in names or columns])
+
+
+def _is_dear(node: Node) -> bool:
+    is_vector = isinstance(node.op, Matmul | Solve) and node.op.columns == 1
+    return is_vector and work_of([node]) > _DEAR * node.size and not is_random(node)
 
 
 def _logged(nodes: Sequence[Node], variables: Sequence[Variable]) -> list[Variable]:

@@ -59,7 +59,7 @@ class Completion:
     ) -> list[Array]:
         """Each variable's natural values, and then the free coordinates of those `carried`."""
         given = self.target.split(self.target.to_model(points))
-        return self._program(carried)(*given, rng=rng, rows=len(points))
+        return self._program(carried).viewing(*given, rng=rng, rows=len(points))
 
     def __call__(self, points: Array, rng: Any = None) -> Values:
         variables, values = self.density.variables, self.free(points, rng)

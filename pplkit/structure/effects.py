@@ -14,6 +14,8 @@ from pplkit.structure.quadratic import affine_nodes, decompose
 # A variable with at most this many elements is taken for a parameter of the effects, and not for
 # one of them, if it is transformed or multiplies them.
 _FEW = 4
+# Others are left out of the block only while no more coordinates than this are outside it.
+_FEW_OUTSIDE = 8
 # Effects of these families are recentred as if they were normal, with an sd of this many scales:
 # about that of a normal with their information. The scale is the last parameter, after the centre.
 _BELLS = {"StudentT": 1.2, "Laplace": 1.0, "Logistic": 1.7, "Cauchy": 1.4}
@@ -25,8 +27,27 @@ def gaussian_effects(density: Density) -> list[Variable]:
     if all(v.free.size == 1 for v in density.variables):
         return []
     block, (totals, priors) = _normal_block(density), _terms(density)
-    scaled = any(_is_scaled(totals, priors[v], block, v) for v in block if v.free.size > 1)
-    return block if scaled else []
+    scaled = [v for v in block if v.free.size > 1 and _is_scaled(totals, priors[v], block, v)]
+    apart = _apart(density, block, scaled) if scaled else block
+    return [v for v in block if v not in apart]
+
+
+def _apart(
+    density: Density, block: Sequence[Variable], scaled: Sequence[Variable]
+) -> list[Variable]:
+    """A few coefficients of a predictor with no effects in it, such as that of excess zeros.
+
+    The data often bound them on one side only, which no normal describes.
+    """
+    few = [v for v in block if v.free.size <= _FEW and v not in scaled]
+    logp = sum(_terms(density)[0], const(0))
+    predictors = decompose(logp, [v.free for v in block]).predictors if few else []
+    allowed = {v.free for v in density.variables if v in few or v not in block}
+    plain = {x for p in predictors if p.node.sources <= allowed for x in p.node.sources}
+    mixed = {x for p in predictors if not p.node.sources <= allowed for x in p.node.sources}
+    apart = [v for v in few if v.free in plain - mixed]
+    outside = sum(v.free.size for v in density.variables if v in apart or v not in block)
+    return apart if mixed and outside <= _FEW_OUTSIDE else []
 
 
 def coefficients(density: Density) -> list[Variable]:

@@ -76,6 +76,9 @@ class Recentred(GraphTarget):
         """By differences: a second derivative of the factorisation takes seconds to build."""
         return LogDensity.curvature(self, points, directions)
 
+    def precision_among(self, point: Array, among: Array) -> Array:
+        return LogDensity.precision_among(self, point, among)
+
     @cached_property
     def outline(self) -> Target:
         """Over the outer coordinates, with the effects at their mean: nearly their marginal."""
@@ -101,9 +104,30 @@ class Recentred(GraphTarget):
 
 
 class _Section(Holding):
-    """Of a recentred density, whose graph would take long to fold constants into."""
+    """Of a recentred density, with what is held folded into it. Its graph would prove nothing."""
 
     graph, is_concave = None, False
+
+    def __init__(self, whole: Recentred, held: Array, point: Array) -> None:
+        super().__init__(whole, held, point)
+        values = {v.free: point[whole.slices[v]] for v in whole.owners(held)}
+        (node,) = substitute([whole.node], values)
+        self._folded = GraphTarget(self.variables, node, {}, self.start)
+        self._is_of_effects = bool(whole.inner[self.free].all())
+
+    def logp(self, points: Array) -> Array:
+        return self._folded.logp(points)
+
+    def logp_and_gradient(self, points: Array) -> tuple[Array, Array]:
+        return self._folded.logp_and_gradient(points)
+
+    def curvature(self, points: Array, directions: Array) -> Array:
+        if self._is_of_effects:
+            return self._folded.curvature(points, directions)
+        return LogDensity.curvature(self, points, directions)
+
+    def precision_among(self, point: Array, among: Array) -> Array:
+        return LogDensity.precision_among(self, point, among)
 
 
 def recentred(

@@ -26,6 +26,8 @@ from pplkit.structure.surrogate import Surrogate, moving_slope
 # The most turns, and the steps of the sites and the iterations of the climb in each. A gain in log
 # density below `_GAIN`, or a slope below `_LEVEL`, ends them: sites need only be near the best.
 _TURNS, _STEPS, _ITERATIONS, _GAIN, _LEVEL = 10, 12, 12, 0.05, 0.1
+# A large block is allowed that gain for every so many effects.
+_FOR_EACH = 100
 _NEWTON_STEPS, _LENGTHS = 50, 2.0 ** -np.r_[0:4, 5:30:3][:, None]
 # Draws that a site is averaged over, and that the climb uses. With random signs they also pick out
 # the diagonal of a Hessian.
@@ -44,7 +46,7 @@ def fitted_sites(surrogate: Surrogate) -> tuple[Sites, Array]:
         for _ in range(_TURNS):
             sites, gain = search.averaged(point, sites)
             point, more = search.climbed(point, sites)
-            if not gain + more > 2 * _GAIN:
+            if not gain + more > 2 * search.slight:
                 break
     return sites, point
 
@@ -65,6 +67,7 @@ class _Search:
     def __init__(self, surrogate: Surrogate) -> None:
         self.joint = joint = surrogate.joint
         self.inner, self.rng = joint.mask(surrogate.effects), np.random.default_rng(0)
+        self.slight = _GAIN * max(1, surrogate.dim / _FOR_EACH)
         half = self.rng.standard_normal((_DRAWS // 2, surrogate.dim))
         self.draws = np.stack([half, -half], axis=1).reshape(_DRAWS, -1)
         inputs, moved = [*joint.inputs, *surrogate.sites], surrogate.at(surrogate.x)
@@ -128,7 +131,7 @@ class _Search:
             sites = self._sites(point[None])
             trials = point + _LENGTHS * (self._placed(point, 0 * self.draws[:1], sites)[1] - point)
             values = self.joint.logp(trials)
-            if not values.max() > value + _GAIN:
+            if not values.max() > value + self.slight:
                 break
             point, value = trials[np.argmax(values)], values.max()
         return sites
@@ -147,7 +150,7 @@ class _Search:
                     sites, best, points = trial, value, moved
                 elif best > before:
                     break
-            if not best > before + _GAIN:
+            if not best > before + self.slight:
                 break
         return sites, best - first
 

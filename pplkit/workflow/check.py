@@ -169,9 +169,7 @@ def run_check(run: Run, idata: Any, budget: float | None = DEFAULT_BUDGET) -> Fi
         )
     if draws.chains > 1:
         # The error itself is measured below, so its Monte Carlo estimate is not needed.
-        checks += mcmc_checks(
-            values.reshape(draws.chains, -1, values.shape[1]), columns, "use pk.fit"
-        )[:2]
+        checks += mcmc_checks(values, draws.chains, columns, "use pk.fit")[:2]
     vouched = None
     try:
         reference = _reference(run, budget)
@@ -182,7 +180,10 @@ def run_check(run: Run, idata: Any, budget: float | None = DEFAULT_BUDGET) -> Fi
         )
         accuracy = [not_measured(why, "reparameterise the model, or allow more time")]
     else:
-        accuracy, vouched = _accuracy(run, values, reference, counts), reference.source.sample
+        accuracy, vouched = (
+            _accuracy(run, values.columns(np.arange(values.width)), reference, counts),
+            reference.source.sample,
+        )
     kept = {name: array.values for name, array in stats.items() if array.dims == ("chain", "draw")}
     posterior = run.posterior(
         counts, lambda *_: draws, sample_stats=kept, is_chain=True, is_approximate=True

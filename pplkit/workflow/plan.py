@@ -8,6 +8,7 @@ import numpy as np
 
 from pplkit.density.model import Density
 from pplkit.geometry.bulk import has_wall, jumping
+from pplkit.methods import exact
 from pplkit.methods.nuts import run_nuts
 from pplkit.methods.registry import METHODS, Method
 from pplkit.methods.split import MAX_SCALES
@@ -38,13 +39,20 @@ class Route:
 
 def first_routes(density: Density) -> list[Route]:
     """Those that need no `Reduced`, which a small model should not wait for."""
-    return [] if not density.discrete and fills_in(density) else [_named("exact")]
+    is_dear = not density.discrete and fills_in(density)
+    return [] if is_dear or _puts_off_exact(density) else [_named("exact")]
+
+
+def _puts_off_exact(density: Density) -> bool:
+    return not (density.discrete or fills_in(density)) and exact.is_slow(density)
 
 
 def later_routes(density: Density) -> list[Route]:
     """For a model that `exact` has no answer for."""
     reduced = reduced_of(density)
-    first = [_named("importance")] * reduced.suits_weights
+    first = [_named("importance")] * reduced.suits_weights + [_named("exact")] * _puts_off_exact(
+        density
+    )
     if jumping(density):
         return [_named("gibbs")]
     if density.discrete:

@@ -5,6 +5,7 @@ from scipy import signal, stats
 from pplkit.checks.accuracy import Columns, Moments
 from pplkit.checks.mcmc import mcmc_checks
 from pplkit.checks.weights import pareto_k
+from pplkit.numerics.arrays import Table
 from pplkit.numerics.normal import Normal
 from pplkit.numerics.proposal import Proposal
 
@@ -56,7 +57,10 @@ def test_one_bad_column_among_many_is_found(fault):
     columns = Columns(
         lambda i: f"x{i}", np.zeros(300), np.zeros(300, bool), np.full(300, 2), np.zeros(300, bool)
     )
+    table = Table(np.split(values.reshape(-1, 300), [7, 200], axis=1))
     failed = {
-        check.name: check.message for check in mcmc_checks(values, columns, "") if not check.passed
+        check.name: check.message
+        for check in mcmc_checks(table, 4, columns, "")
+        if not check.passed
     }
     assert "x123" in failed[fault] if fault else not failed

@@ -75,7 +75,8 @@ class Slot(NDArrayOperatorsMixin):
         return self  # all values are doubles
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **options: Any) -> Slot:
-        return self.assembler.ufunc(ufunc, args, *options.get("out", ()))
+        """The result is never in place, which would stop the kernel's loops from vectorising."""
+        return self.assembler.ufunc(ufunc, args)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         return self.assembler.where(*args) if function is np.where else NotImplemented
@@ -139,7 +140,7 @@ class Assembler:
     def add(self, *fields: int | Slot) -> None:
         self._code.append(_padded(*fields))
 
-    def apply(self, opcode: int, size: int, *fields: int | Slot) -> Slot:
+    def apply(self, opcode: int, size: int, *fields: int | Slot) -> Any:
         """Add an instruction, and return where its `size` results are."""
         out = self.scratch(size)
         self.add(opcode, out, size, *fields)
@@ -182,8 +183,8 @@ class Assembler:
         left = count + 0.0
         top = self.position
         yield
-        left -= 1.0
-        self.add(op.BRANCH, 0, 0, top, np.less(0.0, left))
+        self.copy(left - 1.0, left)
+        self.add(op.BRANCH, 0, 0, top, self.ufunc(np.less, (0.0, left)))
 
     def joined(self, parts: Sequence[Slot]) -> Slot:
         sizes = [part.size for part in parts]
@@ -206,7 +207,7 @@ class Assembler:
         strides = sum((arg.size > 1) << i for i, arg in enumerate(args))
         return self.apply(op.SWITCH, max(arg.size for arg in args), *args, strides)
 
-    def ufunc(self, ufunc: Any, operands: Sequence[Slot | float], out: Slot | None = None) -> Slot:
+    def ufunc(self, ufunc: Any, operands: Sequence[Slot | float]) -> Slot:
         """By an instruction of the kernel's own if there is one, else by the ufunc's own loop."""
         if ufunc is np.negative:
             ufunc, operands = np.multiply, (-1.0, *operands)
@@ -218,7 +219,7 @@ class Assembler:
             return out
         if ufunc in _COMPARISONS:
             return self.strided(_COMPARISONS[ufunc], *args)
-        out = self.scratch(n) if out is None else out
+        out = self.scratch(n)
         if ufunc in _ARITHMETIC:
             a, b = args if ufunc is np.subtract else sorted(args, key=lambda arg: arg.size)
             self.add(_ARITHMETIC[ufunc][(a.size < n) + 2 * (b.size < n)], out, n, a, b)
@@ -285,6 +286,6 @@ def _padded(*fields: int | Slot) -> tuple[int, ...]:
 def assemble(inputs: Sequence[Node], outputs: Sequence[tuple[Node, int]]) -> Machine:
     """A function from the inputs to the outputs, each joined end to end."""
     assembler = Assembler(inputs)
-    slots = assembler.emit([node for node, _ in outputs])
+    slots = assembler.emit([node for node, _ in outputs], dict(assembler.fixed))
     full = [slot.widened(size) for slot, (_, size) in zip(slots, outputs, strict=True) if size]
     return assembler.finish(assembler.joined(full))

@@ -15,11 +15,11 @@ class Batches:
     """One NumPy call for each node, in order. Values are dropped after their last use."""
 
     def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
-        nodes = ancestry([*inputs, *outputs])
+        given = set(inputs)
+        nodes = [*inputs, *ancestry(outputs, stop_at=given)]
         slot = {node: i for i, node in enumerate(nodes)}
         self._inputs, self._outputs = [slot[x] for x in inputs], [slot[x] for x in outputs]
         self._initial = [node.data[None] if node.constant else None for node in nodes]
-        given = set(inputs)
         self.computed = [node for node in nodes if not (node.constant or node in given)]
         last_use = {arg: node for node in self.computed for arg in node.args}
         kept = set(outputs)

@@ -26,11 +26,11 @@ def exported(signature: Any, **options: Any) -> Decorator:
 
 def object_code(module: str) -> dict[str, tuple[str, bytes]]:
     """Compile a module beside this one: the symbol and the code of each function it exports."""
-    functions = vars(import_module(f"{__package__}.{module}")).items()
+    names = vars(import_module(f"{__package__}.{module}"))
+    functions: dict[str, Any] = {name: x for name, x in names.items() if isinstance(x, CFunc)}
     return {
         name: (function.native_name, function._library._get_compiled_object())
-        for name, function in functions
-        if isinstance(function, CFunc)
+        for name, function in functions.items()
     }
 
 

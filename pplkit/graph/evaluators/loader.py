@@ -49,7 +49,7 @@ def _of_integers(address: int, count: int) -> Any:
 
 def compiled(module: str) -> dict[str, Compiled]:
     """The functions of "kernel" or "sweep". A budget need not wait for their first compile."""
-    future = _loading.setdefault(module, new := Future())
+    future = _loading.setdefault(module, new := Future[dict[str, Compiled]]())
     if future is new:
         Thread(target=_load_into, args=(future, module)).start()
     return future.result() if future.done() else wait_for(future)

@@ -4,12 +4,15 @@ The choice rests on counts of work and never on the clock, so a seeded run repea
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from contextvars import copy_context
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
+from pplkit.cache import cached
 from pplkit.clock import check_time
 from pplkit.graph.evaluators.assembler import assemble
 from pplkit.graph.evaluators.batches import Batches
@@ -17,16 +20,26 @@ from pplkit.graph.evaluators.loader import is_loaded
 from pplkit.graph.evaluators.machine import Machine, Worker
 from pplkit.graph.node import Node
 from pplkit.graph.ops.draws import Random
+from pplkit.graph.ops.linear import Linear
 from pplkit.graph.ops.opaque import Opaque
 from pplkit.numerics.arrays import Array, split
-from pplkit.threads import cores, in_threads
+from pplkit.threads import cores, in_threads, one_blas_thread
 
 # Elements in the widest temporary of a chunk: few enough to stay in cache, and the most allowed
 # when up to `_SHARING` points are taken together to share one pass over a large data matrix.
 _CHUNK, _LARGEST_CHUNK, _SHARING = 2**16, 2**21, 16
 # Predicted seconds: for a NumPy call, a kernel instruction and an elementwise operation, and to
 # load the kernel and assemble one node for it.
-_CALL, _INSTRUCTION, _ELEMENT, _LOAD, _ASSEMBLE = 1.5e-6, 6e-9, 5e-10, 0.1, 3e-5
+_CALL, _INSTRUCTION, _ELEMENT, _LOAD, _ASSEMBLE = 1.5e-6, 6e-9, 5e-10, 0.05, 2e-5
+# NumPy takes this much longer over each element, for its temporaries. The kernel takes this much
+# longer over each entry of a dense matrix, which it reads again for each point.
+_TEMPORARY, _ENTRY = 5e-10, 1e-10
+# Vectors longer than this are out of the cache either way.
+_IN_CACHE = 2**17
+# A worker with less memory than this, in numbers, is kept for the next call.
+_KEPT = 2**22
+# The work shared by all the points that repays doing it apart.
+_WORTH_A_STAGE = 2e4
 # Seconds of work that repay starting threads, and between looks at the clock.
 _PARALLEL, _SPELL = 0.02, 0.05
 
@@ -35,7 +48,8 @@ class Program:
     """A function from batches of `inputs` to batches of `outputs`, each given with its length.
 
     Arrays have one row for each point, or a single row that all points share. It starts on NumPy,
-    and moves to the kernel once that would have saved what loading the kernel costs.
+    and moves to the kernel once that would have saved what loading the kernel costs. Any node may
+    be among the inputs.
     """
 
     def __init__(self, inputs: Sequence[Node], outputs: Sequence[tuple[Node, int]]) -> None:
@@ -47,6 +61,11 @@ class Program:
         self._is_pure = not any(isinstance(n.op, Random | Opaque) for n in _within(computed))
         widest = max([1, *(node.size for node in computed)])
         self._chunk = max(1, _CHUNK // widest, min(_SHARING, _LARGEST_CHUNK // widest))
+        entries = sum(map(_dense_entries, computed))
+        elements = sum(node.size for node in computed) * (widest < _IN_CACHE)
+        self._gain = _TEMPORARY * elements - _ENTRY * entries - _INSTRUCTION * self._steps
+        self._has_small_matrices = any(node.op.wants_one_thread for node in computed)
+        self._idle: list[Worker] = []
         self._unpaid = _LOAD + _ASSEMBLE * len(computed)
 
     @cached_property
@@ -55,18 +74,47 @@ class Program:
 
     def __call__(self, *args: Array, rng: Any = None, rows: int | None = None) -> list[Array]:
         rows = max((len(arg) for arg in args), default=1) if rows is None else rows
-        saved = self._saving(rows, shared=any(len(arg) < rows for arg in args))
+        is_shared = tuple(len(arg) < rows for arg in args)
+        if any(is_shared) and (stages := self._stages(is_shared)):
+            return stages[1](
+                *stages[0](*compress(args, is_shared), rows=1), *args, rng=rng, rows=rows
+            )
+        saved = self._saving(rows)
         self._unpaid -= max(saved, 0)
-        if saved > 0 and self._unpaid <= 0:
-            return self.on_kernel(args, rows)
-        return self.on_numpy(args, rows, rng)
+        with one_blas_thread() if self._has_small_matrices else nullcontext():
+            if saved > 0 and self._unpaid <= 0:
+                return self.on_kernel(args, rows)
+            return self.on_numpy(args, rows, rng)
 
-    def _saving(self, rows: int, shared: bool) -> float:
-        """The seconds that the kernel would save. It redoes for each row what they all share."""
-        if not (self._is_pure and self.inputs):
+    def viewing(self, *args: Array, rng: Any = None, rows: int) -> list[Array]:
+        """The same, but an output that is just an input is that argument, and takes no memory."""
+        given = dict(zip(self.inputs, args, strict=True))
+        found = iter(self._computing(*args, rng=rng, rows=rows))
+        return [given[x] if x in given and x.size == n else next(found) for x, n in self.outputs]
+
+    @cached_property
+    def _computing(self) -> "Program":
+        rest = [(x, size) for x, size in self.outputs if x not in self.inputs or x.size != size]
+        return Program(self.inputs, rest)
+
+    @cached
+    def _stages(self, is_shared: tuple[bool, ...]) -> "tuple[Program, Program] | None":
+        """What all points share, such as a factorisation, and then the rest; if that gains."""
+        given = list(compress(self.inputs, is_shared))
+        computed, shared = self._batches.computed, frozenset(given)
+        common = {node for node in computed if node.sources <= shared}
+        if sum(node.op.work(node) for node in common) < _WORTH_A_STAGE:
+            return None
+        read = [x for node in computed if node not in common for x in node.args]
+        ends = [x for x in dict.fromkeys([*read, *(x for x, _ in self.outputs)]) if x in common]
+        first = Program(given, [(x, x.size) for x in ends])
+        return first, Program([*ends, *self.inputs], self.outputs)
+
+    def _saving(self, rows: int) -> float:
+        """The seconds that the kernel would save."""
+        if not (self._is_pure and self.inputs and self.outputs):
             return 0.0
-        calls = self._steps * np.ceil(rows / self._chunk)
-        return calls * _CALL - rows * (self._steps * _INSTRUCTION + shared * self.work * _ELEMENT)
+        return np.ceil(rows / self._chunk) * self._steps * _CALL + rows * self._gain
 
     def on_numpy(self, args: Sequence[Array], rows: int, rng: Any = None) -> list[Array]:
         results = [np.empty((rows, size)) for _, size in self.outputs]
@@ -93,7 +141,17 @@ class Program:
         seconds = max(self._steps, 1) * _INSTRUCTION + self.work * _ELEMENT
         parallel = rows * seconds > _PARALLEL
         chunk = max(1, min(int(_SPELL / seconds), -(-rows // cores()) if parallel else rows))
-        _in_parts(lambda part: Worker(machine).fill(points[part], out[part]), rows, chunk, parallel)
+
+        def fill(part: slice) -> None:
+            try:
+                worker = self._idle.pop()
+            except IndexError:
+                worker = Worker(machine)
+            worker.fill(points[part], out[part])
+            if machine.memory.size < _KEPT and not machine.callbacks:
+                self._idle.append(worker)
+
+        _in_parts(fill, rows, chunk, parallel)
         return split(out, sizes)
 
     def pointwise(self, calls: float) -> Callable[[Array], Array]:
@@ -102,10 +160,14 @@ class Program:
         It is for iterations that converge, so the result may differ by rounding as to whether
         this process has loaded the kernel already.
         """
-        if calls * self._saving(1, shared=False) > self._unpaid - _LOAD * is_loaded("kernel"):
+        if calls * self._saving(1) > self._unpaid - _LOAD * is_loaded("kernel"):
             return Worker(self.machine)
         sizes = [x.size for x in self.inputs]
         return lambda x: np.hstack(self(*split(x[None], sizes)))[0]
+
+
+def _dense_entries(node: Node) -> int:
+    return node.op.matrix.size if isinstance(node.op, Linear) and not node.op.is_sparse else 0
 
 
 def _within(nodes: Sequence[Node]) -> Iterator[Node]:

@@ -9,6 +9,10 @@ from pplkit.graph.lowering.tensor import Shape, Tensor, broadcast, core_op, tens
 from pplkit.graph.node import Node
 from pplkit.graph.ops import matrices
 from pplkit.graph.ops.linear import linear
+from pplkit.graph.rows import by_lower_triangle
+
+# A matrix of no higher order than this gains nothing from computing only its distinct entries.
+_SMALL = 12
 
 
 def _turned(x: Tensor) -> Tensor:
@@ -51,7 +55,10 @@ def sparse_product(apply: Any, left: Any, right: Any) -> Any:
 
 def cholesky(apply: Any, x: Tensor) -> Tensor:
     n, turn = x.shape[-1], (lambda x: x) if core_op(apply).lower else _turned
-    return turn(Tensor(matrices.cholesky(turn(x).node, x.size // n**2, n), x.shape))
+    matrix = turn(x).node
+    if matrix.size == x.size == n * n and n > _SMALL and matrix.op.elementwise:
+        matrix = by_lower_triangle(matrix)
+    return turn(Tensor(matrices.cholesky(matrix, x.size // n**2, n), x.shape))
 
 
 def _solved(lower: Tensor, b: Tensor, b_ndim: int, transposed: bool) -> Tensor:

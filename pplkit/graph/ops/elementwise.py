@@ -233,16 +233,16 @@ def in_python(node: Node, assembler: Assembler, *args: Slot) -> Slot:
 def _sigmoid(x: Any) -> Any:
     # Built from exp, which NumPy vectorises, this is several times quicker than SciPy's expit.
     out = np.negative(x)
-    np.exp(out, out=out)
+    out = np.exp(out, out=out)
     out += 1.0
     return np.reciprocal(out, out=out)
 
 
 def _softplus(x: Any) -> Any:
     out = np.abs(x)
-    np.negative(out, out=out)
-    np.exp(out, out=out)
-    np.log1p(out, out=out)
+    out = np.negative(out, out=out)
+    out = np.exp(out, out=out)
+    out = np.log1p(out, out=out)
     out += np.maximum(x, 0.0)
     return out
 

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 _SPEED, _FACTORING_SPEED = 4, 30
 # Multiplications in one matrix past which BLAS and LAPACK beat the kernel's own loops.
 _WORTH_LAPACK = 2000
+# The side of a matrix past which their own threads help.
+_WORTH_THREADS = 1000
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class _OnMatrices(Op):
     @property
     def is_large(self) -> bool:
         return self.rows * self.inner * self.columns > _WORTH_LAPACK
+
+    @property
+    def wants_one_thread(self) -> bool:
+        return self.is_large and max(self.rows, self.inner, self.columns) < _WORTH_THREADS
 
     def work(self, node: Node) -> float:
         return node.size * (1 + self.inner / _SPEED)

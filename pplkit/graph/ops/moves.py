@@ -293,13 +293,17 @@ def scattered(x: Node, index: Node, size: int) -> Node:
     return shared(Scatter(), (x, index), size, min(x.range, Range.NONNEGATIVE), x.finite)
 
 
-def restrict(x: Node, rows: Array) -> Node:
-    """`x[rows]`, computing only those rows."""
+def restrict(x: Node, rows: Array, is_alone: bool = False) -> Node:
+    """`x[rows]`, computing only those rows. If it `is_alone`, nothing else will read the others."""
     done: dict[tuple[Node, int], Node] = {}
 
     def inner(node: Node, rows: Array, depth: int) -> Node:
         if (key := (node, hash(rows.tobytes()))) not in done:
             fewer = node.size > 1 and 0 < rows.size < node.size and depth < MAX_DEPTH
+            if is_alone and fewer and isinstance(node.op, Gather):
+                needed, places = np.unique(node.op.index[rows], return_inverse=True)
+                if node.args[0].size >= node.size:
+                    return gather(inner(node.args[0], needed, depth + 1), places)
             found = fewer and node.op.restricted(node, rows, partial(inner, depth=depth + 1))
             done[key] = found or gather(node, rows)
         return done[key]
