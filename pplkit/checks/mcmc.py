@@ -9,7 +9,7 @@ localization: an improved R-hat for assessing convergence of MCMC.
 import numpy as np
 from arviz_stats.base import array_stats
 
-from pplkit.checks.accuracy import MIN_ESS, Columns, by_ranks, end_noise, noise_check
+from pplkit.checks.accuracy import MIN_ESS, Columns, by_ranks, end_noise, noise_check, noise_limit
 from pplkit.checks.verdict import ENDS, ENDS_SLACK, Check
 from pplkit.numerics.arrays import TINY, Array, Table
 from pplkit.threads import in_threads
@@ -27,6 +27,9 @@ _STILL = 1e-12
 # ArviZ takes milliseconds for each column, so it sees only the worst by batch means: this many
 # numbers in all, in at least two columns.
 _EXAMINED = 60_000
+# It sees long chains thinned to no fewer than this many draws each, as far as that leaves their
+# Monte Carlo error this many times below the limit.
+_THINNED, _AMPLE = 1000, 2
 
 
 def mcmc_checks(table: Table, chains: int, columns: Columns, remedy: str) -> list[Check]:
@@ -46,10 +49,12 @@ def mcmc_checks(table: Table, chains: int, columns: Columns, remedy: str) -> lis
     rhat, ess = np.ones(noise.size), np.full(noise.size, float(chains * draws))
     count = max(1, _EXAMINED // (2 * chains * draws))
     worst = np.union1d(np.argsort(-noise)[:count], np.argsort(-spread)[:count])
+    ample = (noise_limit(noise.size) / (_AMPLE * noise.max() + _STILL)) ** 2
+    stride = max(1, int(min(ample, draws / _THINNED)))
     # Batch means are noisy, so the columns that ArviZ sees speak for those that looked better.
     noise = np.where(np.isfinite(noise), 0.0, np.inf)
     for i in worst[moving[worst] & np.isfinite(noise[worst])]:
-        x = np.ascontiguousarray(by_chain(np.array([i]))[..., 0])
+        x = np.ascontiguousarray(by_chain(np.array([i]))[:, ::stride, 0])
         with np.errstate(all="ignore"):
             rhat[i] = array_stats.rhat(x, method="split" if columns.discrete[i] else "rank")
             ess[i] = array_stats.ess(x, method="mean")
@@ -81,7 +86,7 @@ def mcmc_checks(table: Table, chains: int, columns: Columns, remedy: str) -> lis
             ess[j] >= MIN_ESS,
             ess[j],
             MIN_ESS,
-            f"{columns.label(j)} has {ess[j]:,.0f} effective draws",
+            f"{columns.label(j)} has {'at least ' * (stride > 1)}{ess[j]:,.0f} effective draws",
             remedy,
             MIN_ESS / max(ess[j], TINY),
         ),

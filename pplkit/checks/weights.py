@@ -11,8 +11,9 @@ from arviz_stats.base import array_stats
 from pplkit.checks.accuracy import MIN_ESS
 from pplkit.checks.verdict import Check
 from pplkit.density.interface import Target
-from pplkit.numerics.arrays import TINY, Array
+from pplkit.numerics.arrays import TINY, Array, affordable
 from pplkit.numerics.proposal import Weighted
+from pplkit.numerics.stratified import resampled
 from pplkit.structure.elimination import UNSOUND
 from pplkit.structure.reduced import Reduced
 
@@ -31,6 +32,8 @@ _FEWEST, _LARGEST, _ROUNDING = 100, 20, 1e-9
 _MAX_UNSOUND = 0.002
 # Within this factor of an unsound pivot, few digits survive.
 _NEARLY = 100
+# The work to spend on looking for those, and the fewest points looked at.
+_WORK, _FEWEST_LOOKED_AT = 3e8, 50
 
 
 def pareto_k(log_ratios: Array) -> float:
@@ -88,6 +91,9 @@ def weight_checks(
 
 def unsound_share(target: Target, points: Array, weights: Array | None = None) -> float:
     """The weight on points where few digits survive; the mass beyond them may be lost too."""
+    if len(points) > (count := affordable(_WORK, target.work, _FEWEST_LOOKED_AT, len(points))):
+        weights = np.ones(len(points)) if weights is None else weights
+        points, weights = points[resampled(weights, count, np.random.default_rng(0))], None
     return float(np.average(target.soundness(points) < _NEARLY * UNSOUND, weights=weights))
 
 

@@ -117,7 +117,7 @@ class Reference:
         moved = {graphs.values[rv]: natural[rv] for rv in graphs.transforms}
         outputs = jacobians + graph_replace(list(graphs.stable.values()), moved, strict=False)
         outputs = graph_replace(outputs, {v: self._inputs[v] for v in graphs.shared}, strict=False)
-        self._function = backend.python_function(list(self._inputs.values()), outputs)
+        self._function = backend.python_functions(list(self._inputs.values()), outputs)
 
     def __call__(
         self, free: Mapping[Any, Array], observed: Mapping[Any, Array], data: Mapping[Any, Array]

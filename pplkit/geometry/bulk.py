@@ -27,6 +27,9 @@ _DISPERSION, _REACH, _DRAWN_IN = 2, 2, np.r_[0.5 ** np.arange(11), 0][:, None]
 _WALL_PROBES = 16
 # The least eigenvalue of a usable Hessian, scaled to a unit diagonal.
 _DEFINITE = 1e-12
+# A normal describes the posterior if, over this many draws from it, the log ratios' quartiles are
+# within this of each other, plus half the root of the dimension.
+_TRIALS, _CLOSE = 32, 2
 
 
 def _peaks(density: Density, least: float) -> list[Peak]:
@@ -110,8 +113,21 @@ def laplace_mixture(target: Target, modes: Modes) -> tuple[list[Normal], list[fl
     """Laplace's approximation at each mode that has any mass, and their shares of it."""
     peaks = modes.weighty()
     if target.dim > MAX_NEWTON and not isinstance(target, Recentred):
-        peaks = [find_peak(target, peak.point, dense=True) for peak in peaks]
+        peaks = [_with_hessian(peak, target) for peak in peaks]
     return [peak.normal for peak in peaks], list(modes.shares[: len(peaks)]) if peaks else []
+
+
+@cached
+def _with_hessian(peak: Peak, target: Target) -> Peak:
+    return find_peak(target, peak.point, dense=True)
+
+
+def describes(target: Target, normal: Normal, rng: np.random.Generator) -> bool:
+    """Whether a normal is near enough to the target to make a good frame for it."""
+    z = rng.standard_normal((_TRIALS, target.dim))
+    ratios = target.logp(normal.at(z)) + (z**2).sum(axis=1) / 2
+    low, high = np.quantile(ratios, [0.25, 0.75], method="nearest")
+    return bool(low > -np.inf and high - low < _CLOSE + np.sqrt(target.dim) / 2)
 
 
 def about_start(density: Density, count: int) -> Array:

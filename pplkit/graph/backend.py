@@ -1,8 +1,10 @@
 """What is asked of PyTensor itself: its rewrites, and functions that run its graphs."""
 
-from collections.abc import Iterator, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
+from itertools import batched, compress
 from threading import RLock
 from typing import Any
 
@@ -17,6 +19,7 @@ from pytensor.graph.features import Feature
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import SequentialGraphRewriter, in2out, node_rewriter
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
+from pytensor.graph.traversal import ancestors
 from pytensor.link.vm import VMLinker
 from pytensor.scalar import Add, Cast, Log1mexp, Mul, Softplus
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
@@ -37,6 +40,9 @@ _BEFORE_LOWERING = _REWRITES.excluding(
 # As in `pm.compile`, a parameter out of range gives minus infinity and no error.
 _GUARDS = "local_check_parameter_to_ninf_switch"
 
+# PyTensor's rewrites take more than linear time, so they are given this many outputs at once.
+_TOGETHER = 64
+
 _lock = RLock()
 
 
@@ -47,8 +53,19 @@ def in_pytensor() -> Iterator[None]:
     PyTensor and PyMC change global flags and warning filters as they work, and restore them in the
     wrong order if two threads overlap. So threads take turns.
     """
-    with _lock, pytensor.config.change_flags(cxx=""), no_warnings():
+    with _lock, pytensor.config.change_flags(cxx=""), no_warnings(), _no_full_collection():
         yield
+
+
+@contextmanager
+def _no_full_collection() -> Iterator[None]:
+    """Each would look through all the graphs built so far, for a third of the time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def is_pytensors(op: Any) -> bool:
@@ -97,6 +114,10 @@ def _by_ufuncs(graph: Any, apply: Any) -> list[Any] | None:
 
 def stabilised(outputs: Sequence[Any]) -> list[Any]:
     """Graphs of the same inputs, rewritten as PyMC would before it runs them."""
+    return [x for some in batched(outputs, _TOGETHER) for x in _stabilised(some)]
+
+
+def _stabilised(outputs: Sequence[Any]) -> list[Any]:
     with in_pytensor():
         graph = FunctionGraph(outputs=outputs, copy_inputs=False, features=[_Deadline()])
         try:
@@ -116,6 +137,16 @@ def python_function(inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
         linker = VMLinker(use_cloop=False, c_thunks=False)
         mode = Mode(linker, SequentialGraphRewriter(rewrites, in2out(_by_ufuncs)))
         return pytensor.function(inputs, outputs, mode=mode, on_unused_input="ignore")
+
+
+def python_functions(inputs: Sequence[Any], outputs: Sequence[Any]) -> Callable[..., list[Any]]:
+    """The same for any number of outputs."""
+    parts = []
+    for some in batched(outputs, _TOGETHER):
+        read = set(ancestors(some))
+        used = [x in read for x in inputs]
+        parts.append((python_function(list(compress(inputs, used)), list(some)), used))
+    return lambda *args: [x for part, used in parts for x in part(*compress(args, used))]
 
 
 def compiled_function(inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:

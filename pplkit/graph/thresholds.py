@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from pplkit.graph.node import Node, ancestry
 from pplkit.graph.ops import elementwise as fn
+from pplkit.graph.ops.matrices import Cholesky
 from pplkit.graph.rewrite import rebuilt
 
 _STEPS = (fn.floor, fn.trunc, fn.rint, fn.floor_divide)
@@ -15,9 +16,13 @@ def _margin(node: Node, args: Sequence[Node]) -> Node | None:
     return args[0] if node.op is fn.sign else None
 
 
-def margins(output: Node) -> list[Node]:
-    """What changes sign where a comparison, a maximum or the like changes its mind."""
-    found = (_margin(node, node.args) for node in ancestry([output]))
+def margins(output: Node, skip_kernels: bool = False) -> list[Node]:
+    """What changes sign where a comparison, a maximum or the like changes its mind.
+
+    With `skip_kernels`, none behind a Cholesky factor: a GP's has thousands, against rounding.
+    """
+    factors = {x for x in ancestry([output]) if skip_kernels and isinstance(x.op, Cholesky)}
+    found = (_margin(node, node.args) for node in ancestry([output], stop_at=factors))
     return [margin for margin in found if margin and not margin.constant]
 
 

@@ -26,6 +26,9 @@ _SPARE, _IF_CHEAP = 1.1, 3
 _CHEAPER_THAN_CHAINS = 2**15
 # The most work for more draws, past which sampling towards a tail is the cheaper.
 _MORE_WORK = 2e10
+# Past this many coordinates a proposal cannot be adapted, so it is given up unless so many draws
+# from it are worth this share of them.
+_MANY, _TRIED, _FAIR = 100, 256, 0.3
 _REMEDY = "use pk.gibbs or pk.nuts"
 
 
@@ -67,6 +70,8 @@ def run_importance(run: Run) -> Fit:
     ess = _SPARE * (run.precision / noise_limit(counts.size)) ** 2
     ess *= _IF_CHEAP if draws_are_cheap(target, counts.size) else 1
     start = Proposal(*laplace_mixture(target, modes))
+    if target.dim > _MANY and weighed(target, start, _TRIED, run.rng).ess < _FAIR * _TRIED:
+        raise NotApplicableError(f"Weights are too uneven in {target.dim:,} coordinates.")
     sample, checks = importance_sample(
         target, start, run.rng, judge, ess, columns=counts.size, allowed=_CHEAPER_THAN_CHAINS
     )

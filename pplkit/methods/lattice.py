@@ -37,7 +37,7 @@ _MAX_POINTS = {0: 2**22, 1: 2**20, 2: 2**20, 3: 2**20}
 # By dimension, the longest step that gives smooth marginals.
 _LONGEST_STEP = {1: 0.25, 2: 0.25, 3: 0.5}
 # The work to spend on one grid, the points that it may have even so, and the most grids.
-_MAX_WORK, _ALWAYS, _ROUNDS = 1e9, 300, 60
+_MAX_WORK, _ALWAYS, _ROUNDS = 1e9, 1000, 60
 # The first grid's reach, the share by which a side grows, and the reach at which sinh overflows.
 _FIRST_REACH, _WIDENING, _FURTHEST = 6.0, 1 / 3, 400.0
 # With more patches than this the first grid is twice as coarse.
@@ -61,6 +61,8 @@ _STEPS = np.array([1, 0.9423, 0.8917])
 _OUTERMOST = 100
 # The error is estimated on at most this many elements of each quantity.
 _FOLLOWED = 3
+# The longest stride of a subgrid.
+_SPARSEST = 8
 
 
 def require_affordable(variables: Sequence[Variable], work: float) -> None:
@@ -221,6 +223,22 @@ class Lattice:
             z = z[self._orders > 1]
             tests = np.vstack([self.weights, z * self.weights, z * self.weights * z / 2])
             self._tests = np.nan_to_num(tests).reshape(-1, *self.shape)
+
+    def coarsest(self, tolerance: float) -> Array:
+        """Marks the points of the sparsest subgrid that changes no test by more than that."""
+        whole = self._tests.reshape(len(self._tests), -1).sum(axis=1)
+        strides = [1] * self.dim
+        for axis in range(self.dim):
+            for stride in range(2, _SPARSEST + 1):
+                trial = [*strides[:axis], stride, *strides[axis + 1 :]]
+                kept = self._tests[:, :, *(slice(None, None, k) for k in trial)]
+                sums = np.prod(trial) * kept.reshape(len(whole), -1).sum(axis=1)
+                if np.abs(sums - whole).max() > tolerance:
+                    break
+                strides = trial
+        marked = np.zeros(self.shape, bool)
+        marked[:, *(slice(None, None, k) for k in strides)] = True
+        return marked.ravel()
 
     def errors_of(self, values: Array, used: Array) -> Array:
         """For columns of values at the points marked `used`: the error of their mean and sd."""

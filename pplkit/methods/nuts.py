@@ -6,11 +6,9 @@ import numpy as np
 import pymc as pm
 
 from pplkit.density.coordinates import Standardised
-from pplkit.density.interface import Target
 from pplkit.density.model import Density
 from pplkit.errors import InputError, NotApplicableError, TooLargeError
-from pplkit.geometry.bulk import central_peak, main_peak
-from pplkit.geometry.peak import Peak
+from pplkit.geometry.bulk import central_peak, describes, main_peak
 from pplkit.geometry.tails import count_moments
 from pplkit.methods.markov import COPIES, Stats, sampled_fit, starts_in
 from pplkit.methods.nutpie_chains import STORED_STATS, machine_for, sample_chains
@@ -22,9 +20,6 @@ from pplkit.structure.reduced import Reduced, reduced_of
 
 # Starts for each chain, as nutpie refuses one where the density is flat in any coordinate.
 _STARTS = 4
-# The Hessian describes the posterior if, over this many draws from Laplace's approximation, the
-# log ratios' quartiles are within this of each other, plus half the root of the dimension.
-_TRIALS, _CLOSE = 32, 2
 
 
 def nuts(
@@ -94,7 +89,8 @@ def run_nuts(
     run.clock.lap("compile")
     count_moments(density)  # which refuses an improper posterior before any chain starts
     peak = main_peak(density) if space.is_hierarchy else central_peak(density)
-    frame = _frame(target, peak, run.rng)
+    is_close = peak.is_mode and describes(target, peak.normal, run.rng)
+    frame = peak.normal if is_close else peak.normal.independent()
     starts = _starts(space, chains, frame, run.rng)
     run.clock.lap("check")
     machine = machine_for(Standardised(target, frame))
@@ -138,15 +134,3 @@ def _starts(space: Reduced, chains: int, frame: Normal, rng: np.random.Generator
         )
     usable = frame.standardised(starts[sloping.all(axis=1)])
     return [np.roll(usable, -chain, axis=0) for chain in range(chains)]
-
-
-def _frame(target: Target, peak: Peak, rng: np.random.Generator) -> Normal:
-    """Laplace's approximation if it describes the posterior; else only its sds."""
-    normal = peak.normal
-    if not peak.is_mode or normal.is_diagonal:
-        return normal.independent()
-    z = rng.standard_normal((_TRIALS, target.dim))
-    ratios = target.logp(normal.at(z)) + (z**2).sum(axis=1) / 2
-    low, high = np.quantile(ratios, [0.25, 0.75], method="nearest")
-    close = low > -np.inf and high - low < _CLOSE + np.sqrt(target.dim) / 2
-    return normal if close else normal.independent()

@@ -15,7 +15,7 @@ from pplkit.geometry.modes import modes_of
 from pplkit.geometry.patches import find_patches
 from pplkit.geometry.walls import walls
 from pplkit.graph.evaluators.program import Program
-from pplkit.graph.node import Node, const
+from pplkit.graph.node import Node, const, work_of
 from pplkit.graph.ops import elementwise as fn
 from pplkit.graph.ops.draws import is_random
 from pplkit.graph.thresholds import has_steps
@@ -35,6 +35,9 @@ from pplkit.structure.families import Wishart, WithMarginals
 
 # The most numbers in the parameters of one mixture marginal.
 _MAX_MIXTURE = 40_000_000
+# Past this work, counting this much for each number, it is taken over a subgrid, whose error may be
+# this or the whole grid's.
+_QUICK_MIXTURE, _COMPONENT_WORK, _SUBGRID_ERROR = 2e7, 400, 1e-8
 # Longer Deterministics are summarised from draws.
 _MAX_ANALYTIC = 5000
 # A tail is sure if it is this many times the rule's error, or as large as this.
@@ -74,19 +77,28 @@ class Solution(ABC):
     def _own_law(self, quantity: Quantity, sample: Callable[[], Draws]) -> Law | None:
         """The law of a quantity that depends on no collapsed variable."""
 
+    @cached_property
+    def _fewer(self) -> tuple[Array, Array]:
+        """Points and weights for a long variable."""
+        return self.points, self.weights
+
     def mixture(
         self, outputs: list[tuple[Node, int]], build: Callable[..., tuple[Any, dict[str, Array]]]
     ) -> Law | None:
         """The law whose distribution and arguments `build` gives from the outputs' values."""
         fixed = not any(node.sources for node, _ in outputs)
-        points = self.points[:1] if fixed else self.points
-        if len(points) * sum(size for _, size in outputs) > _MAX_MIXTURE:
+        width = sum(size for _, size in outputs)
+        work = work_of(node for node, _ in outputs) + _COMPONENT_WORK * width
+        is_large = len(self.points) * work > _QUICK_MIXTURE
+        points, weights = self._fewer if is_large else (self.points, self.weights)
+        points = points[:1] if fixed else points
+        if len(points) * width > _MAX_MIXTURE:
             return None
         distribution, arguments = build(*self.collapsed.evaluate(outputs, points))
         return (
             Named(distribution, **arguments)
             if len(points) == 1
-            else Mixed(distribution, self.weights, **arguments)
+            else Mixed(distribution, weights, **arguments)
         )
 
     def normal_law(self, mean: Node, variance: Node, size: int) -> Law | None:
@@ -261,6 +273,15 @@ class Quadrature(Solution):
         return Draws.weighted(
             self.density, self.collapsed.complete(points, Stratified(rng)), special.softmax(ratios)
         )
+
+    @cached_property
+    def _fewer(self) -> tuple[Array, Array]:
+        lattice = self.lattice
+        used = lattice.coarsest(max(self.error, _SUBGRID_ERROR)) & self._used
+        faint = np.flatnonzero(used)[np.argsort(lattice.relevance[used])]
+        lost = np.cumsum(lattice.relevance[faint]) / lattice.weights[used].sum()
+        used[faint[lost < _SUBGRID_ERROR]] = False
+        return lattice.points[used], lattice.weights[used] / lattice.weights[used].sum()
 
     @cached_property
     def _grid(self) -> Draws:

@@ -3,7 +3,7 @@
 There the two are nearly independent, and the effects nearly standard normal. So the scales can
 make long jumps with no gradient, and Hamiltonian steps for the effects can turn the normal part
 exactly. The factorisation is never differentiated. If the effects were integrated out, only the
-jumps are left.
+jumps are left; and a dear posterior that is nearly normal has only turns.
 
 References
 ----------
@@ -16,18 +16,22 @@ import numpy as np
 from arviz_stats.base import array_stats
 from scipy.stats import gmean
 
+from pplkit.density.coordinates import Standardised
 from pplkit.density.target import GraphTarget
 from pplkit.errors import NotApplicableError, SlowMixingError
-from pplkit.geometry.bulk import main_peak
+from pplkit.geometry.bulk import describes, laplace_mixture, main_peak
+from pplkit.geometry.modes import modes_of
+from pplkit.geometry.tails import count_moments
 from pplkit.graph.derivatives import gradient
 from pplkit.graph.evaluators.assembler import Slot
-from pplkit.graph.node import const
+from pplkit.graph.node import const, symbol
 from pplkit.graph.ops.moves import concat
 from pplkit.methods.chains import Chain, advance
 from pplkit.methods.markov import Stats, sampled_fit, starts_in
 from pplkit.methods.run import Run, require_room
 from pplkit.methods.split_sweep import QUARTER, Split, SplitSweep, steps_for
 from pplkit.numerics.arrays import Array, affordable, evenly
+from pplkit.numerics.normal import Normal
 from pplkit.numerics.skewed import Skewed
 from pplkit.results.fit import Fit
 from pplkit.structure.recentre import Recentred
@@ -36,6 +40,9 @@ from pplkit.structure.reduced import Reduced, reduced_of
 # Jumps without a gradient suit no more coordinates than this.
 MAX_SCALES = 12
 _CHAINS = 4
+# Without scales it is for a density of more work than this, and at most so many coordinates, of
+# which tuning watches about this many.
+_DEAR, _MAX_TURNED, _WATCHED = 1e5, 3000, 4
 # The sweeps in each stretch of tuning, and how fast the lengths of the moves adapt in it.
 _TUNING = (30, 0.5), (60, 0.25), (120, 0.1)
 # Where a sweep takes less work than this, tuning is up to this many times as long.
@@ -53,36 +60,57 @@ _EFFECTIVE, _MOST_SWEEPS = 0.4, 96_000
 _HOPELESS, _POOR, _NUTS_WORK = 0.02, 0.1, 200
 
 
-def _require_few_scales(space: Reduced) -> None:
-    target, inner = space.target, space.inner
-    if not space.is_hierarchy:
-        raise NotApplicableError("There are no effects with a learnt prior.")
-    if (count := (~inner).sum()) > MAX_SCALES:
-        raise NotApplicableError(
-            f"{target.names(~inner)} have {count} coordinates, past its limit of {MAX_SCALES}."
-        )
+def suits_turns(space: Reduced) -> bool:
+    """Whether a density that is no hierarchy is so dear that NUTS would be slow on it."""
+    target = space.target
+    return target.work > _DEAR and MAX_SCALES < target.dim <= _MAX_TURNED
 
 
 def run_split(run: Run) -> Fit:
     space = reduced_of(run.density)
-    _require_few_scales(space)
-    inner = space.inner
     require_room(_CHAINS * (run.draws or run.least_draws), run.sizes())
     run.clock.lap("compile")
-    normal = main_peak(run.density).normal.marginal(~inner)
-    starts = starts_in(space, _CHAINS, run.rng)
-    if inner.any():
-        starts[:, inner] /= np.maximum(1, starts[:, inner].std(axis=1, keepdims=True))
-    run.clock.lap("check")
-    chains = _Chains(_split(space.target), inner, starts, Skewed.like(normal), run.rng)
+    chains, frame = _in_hierarchy(run, space) if space.is_hierarchy else _about_mode(run, space)
     run.clock.lap("compile")
     share = chains.tune()
     is_dear = chains.sweep.work > _NUTS_WORK * run.density.target.work * share
     if not share >= (_POOR if is_dear else _HOPELESS):
-        raise SlowMixingError(f"Jumps mix {space.target.names(~inner)} too slowly.")
-    chains.repeats = repeats = max(1, round(_EFFECTIVE / share))
-    plain, most = space.without_recentring(), _MOST_SWEEPS // repeats
-    return sampled_fit(run, "split", plain, chains.sample, _CHAINS, "use pk.nuts", most, space)
+        raise SlowMixingError(f"{space.target.names(chains.watched)} mix too slowly.")
+    chains.repeats = max(1, round(_EFFECTIVE / share))
+
+    def sample(count: int) -> tuple[Array, Stats]:
+        points, stats = chains.sample(count)
+        return frame.at(points) if frame else points, stats
+
+    plain, most = space.without_recentring(), _MOST_SWEEPS // chains.repeats
+    return sampled_fit(run, "split", plain, sample, _CHAINS, "use pk.nuts", most, space)
+
+
+def _in_hierarchy(run: Run, space: Reduced) -> "tuple[_Chains, None]":
+    inner = space.inner
+    if (count := (~inner).sum()) > MAX_SCALES:
+        raise NotApplicableError(
+            f"{space.target.names(~inner)} have {count} coordinates; its limit is {MAX_SCALES}."
+        )
+    law = Skewed.like(main_peak(run.density).normal.marginal(~inner))
+    starts = starts_in(space, _CHAINS, run.rng)
+    run.clock.lap("check")
+    return _Chains(_split(space.target), inner, starts, law, run.rng), None
+
+
+def _about_mode(run: Run, space: Reduced) -> "tuple[_Chains, Normal]":
+    """All coordinates are turned, in the frame of Laplace's approximation."""
+    target = space.target
+    count_moments(run.density)
+    modes = modes_of(target, run.density)
+    is_one = len(modes.weighty()) == 1 and modes.peaks[0].is_mode and not modes.funnel
+    if not (is_one and describes(target, frame := laplace_mixture(target, modes)[0][0], run.rng)):
+        raise NotApplicableError("The posterior is too far from normal for turns about its mode.")
+    starts = frame.standardised(starts_in(space, _CHAINS, run.rng))
+    run.clock.lap("check")
+    z = symbol("z", target.dim)
+    split = Split([], [z], *Standardised(target, frame).expression(z), z)
+    return _Chains(split, np.ones(target.dim, bool), starts, None, run.rng), frame
 
 
 def _split(target: GraphTarget) -> Split:
@@ -95,21 +123,28 @@ def _split(target: GraphTarget) -> Split:
 
 
 class _Chains:
-    """All the chains, which share their settings."""
+    """All the chains, which share their settings. Tuning goes by the coordinates `watched`."""
 
     def __init__(
-        self, split: Split, inner: Array, starts: Array, law: Skewed, rng: np.random.Generator
+        self,
+        split: Split,
+        inner: Array,
+        starts: Array,
+        law: Skewed | None,
+        rng: np.random.Generator,
     ) -> None:
-        self.inner, self.sweep = inner, SplitSweep(split, inner)
+        self.sweep = SplitSweep(split, inner)
         self.chains = [Chain(self.sweep, stream) for stream in rng.spawn(len(starts))]
         sweep = self.sweep
-        self._set(sweep.u, starts[:, inner])
+        self.watched = ~inner if law else np.arange(inner.size) % (1 + inner.size // _WATCHED) == 0
+        sizes = np.sqrt(np.mean(starts[:, inner] ** 2, axis=1, keepdims=True)) if inner.any() else 1
+        self._set(sweep.u, starts[:, inner] / np.maximum(sizes, 1))
         self._set(sweep.scales, starts[:, ~inner])
         self._set(sweep.sd, 1.0)
         self._set(sweep.step, QUARTER / 4)
         self._set(sweep.reach, 1.0)
-        self.repeats, self._paths = 1, list[Array]()
-        self._use(law)
+        self.law, self.repeats, self._paths = law, 1, list[Array]()
+        self._settle()
         if not np.isfinite(self._get(sweep.logp)).all():
             raise NotApplicableError("The gradient is not finite where the chains would start.")
 
@@ -122,14 +157,16 @@ class _Chains:
         for chain, row in zip(self.chains, rows, strict=True):
             chain.memory[slot.span] = row
 
-    def _use(self, law: Skewed) -> None:
-        """Take a new law for the jumps, and pool the lengths of the chains' moves."""
-        sweep, self.law = self.sweep, law
+    def _settle(self, path: Array | None = None) -> None:
+        """Fit the jumps to a path of the scales, and pool the lengths of the chains' moves."""
+        sweep, law = self.sweep, self.law
         step, reach = (gmean(self._get(x), axis=None) for x in (sweep.step, sweep.reach))
-        parts = law.centre, law.width, law.skew, law.normal.mean, law.normal.root.ravel()
-        for slot, values in zip(sweep.law, parts, strict=True):
-            self._set(slot, values)
-        self._set(sweep.z, law.standardised(self._get(sweep.scales)))
+        if law:
+            self.law = law = law if path is None else law.fitted(path)
+            parts = law.centre, law.width, law.skew, law.normal.mean, law.normal.root.ravel()
+            for slot, values in zip(sweep.law, parts, strict=True):
+                self._set(slot, values)
+            self._set(sweep.z, law.standardised(self._get(sweep.scales)))
         for slot in (sweep.reach, sweep.pace, sweep.jumps, sweep.repeats):
             self._set(slot, 0.0)
         self._set(sweep.logp, -np.inf)
@@ -151,7 +188,7 @@ class _Chains:
         self._set(sweep.sd, np.where((np.abs(sd - 1) > clear) & (sd > 0), sd, 1.0))
 
     def tune(self) -> float:
-        """Returns the share of the last stretch's draws of the scales that were effective."""
+        """Returns the share of the last stretch's draws that were effective."""
         sweep = self.sweep
         for i, (length, pace) in enumerate(_TUNING):
             length *= affordable(_CHEAP, sweep.work, 1, _LONGER)
@@ -159,10 +196,10 @@ class _Chains:
             advance(self.chains, length // 4, record=False)
             for slot in (sweep.sums, sweep.squares):
                 self._set(slot, 0.0)
-            path = advance(self.chains, length, record=True)[0][..., np.flatnonzero(~self.inner)]
+            path = advance(self.chains, length, record=True)[0][..., np.flatnonzero(self.watched)]
             if i:
                 self._follow(length)
-            self._use(self.law.fitted(np.vstack(list(path))))
+            self._settle(np.vstack(list(path)))
         self._paths.append(np.vstack(list(path)))
         ess = np.min(array_stats.ess(path.T, chain_axis=2, draw_axis=1, method="bulk"))
         import os
@@ -182,7 +219,7 @@ class _Chains:
 
     def sample(self, count: int) -> tuple[Array, Stats]:
         """In the variables' own coordinates. The jumps are first fitted to all earlier draws."""
-        self._use(self.law.fitted(evenly(np.vstack(self._paths), _FITTED)))
+        self._settle(evenly(np.vstack(self._paths), _FITTED))
         records = advance(self.chains, count, record=True)[0]
-        self._paths += list(records[..., np.flatnonzero(~self.inner)])
+        self._paths += list(records[..., np.flatnonzero(self.watched)])
         return records[..., :-2], {"diverging": records[..., -1] > 0, "lp": records[..., -2].copy()}

@@ -74,7 +74,7 @@ def _wide_noise(factor: float, size: int) -> Node:
 def _rare_edges(draws: Draws, node: Node, rng: np.random.Generator) -> list[Node]:
     """The margins that draws seldom cross, signed so that they are positive beyond."""
     found = []
-    for edge in margins(node):
+    for edge in margins(node, skip_kernels=True):
         above = (draws.evaluate([edge], edge.size, rng)[0] > 0).sum(axis=0)
         if (rare := np.flatnonzero(np.minimum(above, len(draws) - above) < _FEW)).size:
             found.append(restrict(edge, rare) * np.where(above[rare] < _FEW, 1.0, -1.0))

@@ -22,6 +22,8 @@ from pplkit.structure.links import LinkError
 
 # Terms are in proportion to a precision if they are so at this factor from it, to this accuracy.
 _FAR, _PROPORTIONAL = 2.0**40, 1e-10
+# A normal block with more elements than this has its sds told by so many draws.
+_LARGE, _DRAWS = 2000, 2
 
 
 class Collapsed:
@@ -101,10 +103,8 @@ class Collapsed:
         """Promised values are taken one conditional sd off centre, so that they show its growth."""
         shifted = dict(self.centres)
         for block in self.blocks:
-            for v in block.variables:
-                shifted[v.node] = (
-                    shifted[v.node] + block.variance(block.basis.link(v.node, v.size)) ** 0.5
-                )
+            for v, sd in zip(block.variables, _rough_sds(block), strict=True):
+                shifted[v.node] = shifted[v.node] + sd
         return self.density.target_over(self.rest, self.logp, shifted, self.soundness)
 
     def evaluate(self, outputs: Sequence[tuple[Node, int]], points: Array) -> list[Array]:
@@ -175,6 +175,15 @@ class Collapsed:
             return None
         family = Gamma if conditional.name == "Gamma" else InverseGamma
         return family(self.rest[0].shape, [const(shapes[0] - block.dim / 2), const(rates[0])])
+
+
+def _rough_sds(block: NormalBlock) -> list[Node]:
+    """For a large block, from a few fixed draws: its selected inverse costs ten times as much."""
+    if block.dim <= _LARGE:
+        return [block.variance(block.basis.link(v.node, v.size)) ** 0.5 for v in block.variables]
+    noise = np.random.default_rng(0).choice([-1.0, 1.0], (_DRAWS, block.dim))
+    offsets = (block.basis.values(block.root.coloured(const(z))) for z in noise)
+    return [(sum(x**2.0 for x in each) / _DRAWS) ** 0.5 for each in zip(*offsets, strict=True)]
 
 
 def _reads(a: Conditional, b: Conditional) -> bool:

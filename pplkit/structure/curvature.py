@@ -71,6 +71,7 @@ def _curvature(a: Affine, b: Affine, weight: Node, dim: int, most: float) -> Ite
             return
         filled = np.bincount(a.columns) > _FILLED * a.size
         if filled.sum() >= _FEW_COLUMNS:
+            filled |= 2 * filled.sum() > np.unique(a.columns).size  # as for a triangle
             dense, a = a.only(filled[a.columns]), a.only(~filled[a.columns])
             yield _dense_gram(dense, -2.0 * weight, dim)
             if not a.row.size:

@@ -95,13 +95,20 @@ def _factors(node: Node) -> tuple[Node, Node]:
     return (node.args[0], node.args[1]) if node.op is fn.mul else (node, const(1))
 
 
+def _is_multiple(node: Node, among: Collection[Node]) -> bool:
+    """Of another of them, as a Poisson's y log(rate) is. One predictor then serves for both."""
+    is_scaled = node.op is fn.mul and node.args[0].constant and node.args[1].size == node.size
+    return is_scaled and node.args[1] in among
+
+
 def _slopes(
     logp: Node, inputs: Collection[Node], affine: set[Node], products: Sequence[Node]
 ) -> tuple[Node, dict[Node, Node], dict[Node, Node]]:
     """`logp` cut at the products and the last affine nodes; its slope and symbol for each."""
     above = ancestry([logp], inputs, affine.union(products))
     read = {logp, *(arg for node in above for arg in node.args)}
-    ends = sorted(read & affine.union(products), key=lambda node: node.serial)
+    found = read & affine.union(products)
+    ends = sorted((n for n in found if not _is_multiple(n, found)), key=lambda node: node.serial)
     (cut,), symbols = cut_at([logp], ends)
     slopes = gradient([(cut, const(1))], symbols)
     return cut, dict(zip(ends, slopes, strict=True)), dict(zip(ends, symbols, strict=True))

@@ -26,7 +26,7 @@ from pplkit.structure.surrogate import Surrogate, moving_slope
 # The most turns, and the steps of the sites and the iterations of the climb in each. A gain in log
 # density below `_GAIN`, or a slope below `_LEVEL`, ends them: sites need only be near the best.
 _TURNS, _STEPS, _ITERATIONS, _GAIN, _LEVEL = 10, 12, 12, 0.05, 0.1
-# A large block is allowed that gain for every so many effects.
+# A large block is allowed that gain for every so many effects, and climbs on one pair of draws.
 _FOR_EACH = 100
 _NEWTON_STEPS, _LENGTHS = 50, 2.0 ** -np.r_[0:4, 5:30:3][:, None]
 # Draws that a site is averaged over, and that the climb uses. With random signs they also pick out
@@ -156,7 +156,7 @@ class _Search:
 
     def climbed(self, point: Array, sites: Sites) -> tuple[Array, float]:
         """Better values of the other variables, and how far they raise the bound."""
-        point, u = point.copy(), self.draws[:_FEW_DRAWS]
+        point, u = point.copy(), self.draws[: 2 if self.draws.shape[1] > _FOR_EACH else _FEW_DRAWS]
 
         def bound(outer: Array) -> tuple[Array, Array]:
             point[~self.inner] = outer[0]

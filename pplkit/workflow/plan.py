@@ -11,7 +11,7 @@ from pplkit.geometry.bulk import has_wall, jumping
 from pplkit.methods import exact
 from pplkit.methods.nuts import run_nuts
 from pplkit.methods.registry import METHODS, Method
-from pplkit.methods.split import MAX_SCALES
+from pplkit.methods.split import MAX_SCALES, suits_turns
 from pplkit.structure.analysis import structure_of
 from pplkit.structure.recentre import Recentred
 from pplkit.structure.reduced import fills_in, reduced_of
@@ -66,6 +66,8 @@ def later_routes(density: Density) -> list[Route]:
             first.append(Route("nuts (as written)", _nuts(as_written=True)))
             name = f"nuts (as written, target_accept={accept})"
             first.append(Route(name, careful, _NEARLY))
+    elif suits_turns(reduced):
+        first.append(_named("split"))
     nuts = [
         Route(
             f"nuts (target_accept={accept})",

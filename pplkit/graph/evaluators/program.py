@@ -31,15 +31,15 @@ _CHUNK, _LARGEST_CHUNK, _SHARING = 2**16, 2**21, 16
 # Predicted seconds: for a NumPy call, a kernel instruction and an elementwise operation, and to
 # load the kernel and assemble one node for it.
 _CALL, _INSTRUCTION, _ELEMENT, _LOAD, _ASSEMBLE = 1.5e-6, 6e-9, 5e-10, 0.05, 2e-5
-# NumPy takes this much longer over each element, for its temporaries. The kernel takes this much
-# longer over each entry of a dense matrix, which it reads again for each point.
-_TEMPORARY, _ENTRY = 5e-10, 1e-10
-# Vectors longer than this are out of the cache either way.
-_IN_CACHE = 2**17
+# The seconds that the kernel saves: for an element's temporary, for moving an element, and for an
+# entry of a dense matrix, which it reads again for each point.
+_TEMPORARY, _MOVE, _ENTRY = 1.5e-10, 1e-9, -1.5e-10
 # A worker with less memory than this, in numbers, is kept for the next call.
 _KEPT = 2**22
 # The work shared by all the points that repays doing it apart.
 _WORTH_A_STAGE = 2e4
+# The work for each normal draw that repays holding them all in memory.
+_NOISE_WORK = 20
 # Seconds of work that repay starting threads, and between looks at the clock.
 _PARALLEL, _SPELL = 0.02, 0.05
 
@@ -61,9 +61,7 @@ class Program:
         self._is_pure = not any(isinstance(n.op, Random | Opaque) for n in _within(computed))
         widest = max([1, *(node.size for node in computed)])
         self._chunk = max(1, _CHUNK // widest, min(_SHARING, _LARGEST_CHUNK // widest))
-        entries = sum(map(_dense_entries, computed))
-        elements = sum(node.size for node in computed) * (widest < _IN_CACHE)
-        self._gain = _TEMPORARY * elements - _ENTRY * entries - _INSTRUCTION * self._steps
+        self._gain = sum(map(_kernel_gain, computed)) - _INSTRUCTION * self._steps
         self._has_small_matrices = any(node.op.wants_one_thread for node in computed)
         self._idle: list[Worker] = []
         self._unpaid = _LOAD + _ASSEMBLE * len(computed)
@@ -74,6 +72,10 @@ class Program:
 
     def __call__(self, *args: Array, rng: Any = None, rows: int | None = None) -> list[Array]:
         rows = max((len(arg) for arg in args), default=1) if rows is None else rows
+        if noisy := self._given_noise:
+            return noisy[1](*noisy[0](rng=rng, rows=rows), *args, rows=rows)
+        if rows > 1 and self._has_small_matrices:  # whose factors are worth a look for repeats
+            args = tuple(arg[:1] if (arg == arg[:1]).all() else arg for arg in args)
         is_shared = tuple(len(arg) < rows for arg in args)
         if any(is_shared) and (stages := self._stages(is_shared)):
             return stages[1](
@@ -96,6 +98,17 @@ class Program:
     def _computing(self) -> "Program":
         rest = [(x, size) for x, size in self.outputs if x not in self.inputs or x.size != size]
         return Program(self.inputs, rest)
+
+    @cached_property
+    def _given_noise(self) -> "tuple[Program, Program] | None":
+        """Draws that depend on nothing, and then the rest, if that is dear and can use threads."""
+        draws = [node for node in self._batches.computed if isinstance(node.op, Random)]
+        is_dear = self.work > _WORTH_A_STAGE + _NOISE_WORK * sum(node.size for node in draws)
+        if not (draws and is_dear) or any(node.args for node in draws):
+            return None
+        return Program([], [(x, x.size) for x in draws]), Program(
+            [*draws, *self.inputs], self.outputs
+        )
 
     @cached
     def _stages(self, is_shared: tuple[bool, ...]) -> "tuple[Program, Program] | None":
@@ -166,8 +179,10 @@ class Program:
         return lambda x: np.hstack(self(*split(x[None], sizes)))[0]
 
 
-def _dense_entries(node: Node) -> int:
-    return node.op.matrix.size if isinstance(node.op, Linear) and not node.op.is_sparse else 0
+def _kernel_gain(node: Node) -> float:
+    if isinstance(node.op, Linear) and not node.op.is_sparse:
+        return _ENTRY * node.op.matrix.size
+    return node.size * (_TEMPORARY if node.op.elementwise else _MOVE)
 
 
 def _within(nodes: Sequence[Node]) -> Iterator[Node]:
