@@ -11,9 +11,11 @@ ORDERED = pm.distributions.transforms.ordered
 
 
 def applied(declare):
+    """A model that is also written in Stan returns its data, which go in `model.simulated`."""
+
     def build(seed=0):
         with pm.Model() as model:
-            declare(np.random.default_rng(seed))
+            model.simulated = declare(np.random.default_rng(seed))
         return model
 
     APPLIED[declare.__name__] = build
@@ -49,7 +51,9 @@ def binomial_groups(rng):
     x, (group, effect), n = design(rng, 56, 4), effects(rng, 15, 56, 0.6), rng.integers(2, 30, 56)
     u = pm.Normal("u", 0, pm.HalfNormal("tau", 1), shape=15)
     eta = x @ pm.Normal("beta", 0, 2.5, shape=4) + u[group]
-    pm.Binomial("y", n, logit_p=eta, observed=rng.binomial(n, special.expit(effect - x.sum(1))))
+    y = rng.binomial(n, special.expit(effect - x.sum(1)))
+    pm.Binomial("y", n, logit_p=eta, observed=y)
+    return {"x": x, "group": group, "n": n, "y": y}
 
 
 @applied
@@ -59,6 +63,7 @@ def overdispersed_counts(rng):
     u = pm.Normal("u", 0, pm.Exponential("tau_group", 1), shape=59)
     e = pm.Normal("e", 0, pm.Exponential("tau_row", 1), shape=236)
     pm.Poisson("y", pt.exp(x @ pm.Normal("beta", 0, 5, shape=6) + u[group] + e), observed=y)
+    return {"x": x, "group": group, "y": y}
 
 
 @applied
@@ -70,6 +75,7 @@ def correlated_slopes(rng):
     b = pm.MvNormal("b", pm.Normal("beta", [250, 0], [100, 30]), chol=chol, shape=(18, 2))
     y = rng.normal(truth[:, 0] + truth[:, 1] * day, 25)
     pm.Normal("y", b[group, 0] + b[group, 1] * day, pm.HalfNormal("sigma", 50), observed=y)
+    return {"group": group, "day": day * 1.0, "y": y}
 
 
 @applied
@@ -98,6 +104,7 @@ def zero_inflated_counts(rng):
         alpha=pm.Gamma("alpha", 2, 1),
         observed=y,
     )
+    return {"x": x, "group": site, "y": y}
 
 
 @applied
@@ -136,6 +143,7 @@ def local_level(rng):
     y = 1100 + rng.normal(0, 40, 100).cumsum() + rng.normal(0, 120, 100)
     level = walk("level", 1100, 300, pm.HalfNormal("tau", 100), 100)
     pm.Normal("y", level, pm.HalfNormal("sigma", 200), observed=y)
+    return {"y": y}
 
 
 @applied
@@ -241,6 +249,7 @@ def censored_survival(rng):
     beta, u = pm.Normal("beta", [2, 0], 2), pm.Normal("u", 0, pm.HalfNormal("tau", 0.5), shape=21)
     law = pm.Weibull.dist(pm.Gamma("shape", 4, 3), pt.exp(beta[0] + beta[1] * treated + u[pair]))
     pm.Censored("y", law, None, end, observed=y)
+    return {"group": pair, "treated": treated, "censored": 1 * (y == end), "y": y}
 
 
 @applied

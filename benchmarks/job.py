@@ -9,6 +9,7 @@ import re
 import sys
 import time
 import warnings
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -34,6 +35,24 @@ def run(tool, model):
     return fit.idata, fit
 
 
+def our_summary(model):
+    fit = import_module("pplkit").fit(model, **QUIET)
+    fit.summary()
+    return fit.method
+
+
+def their_draws(model, **options):
+    import_module("pymc").sample(model=model, chains=4, **QUIET, **options)
+
+
+# These stop where a user could read the answer; the last only fills PyTensor's cache.
+TO_A_SUMMARY = {
+    "summary": our_summary,
+    "sample": their_draws,
+    "compile": partial(their_draws, draws=2, tune=2),
+}
+
+
 def refit(model):
     """Seconds for a second `fit`, on fewer rows."""
     import pymc as pm
@@ -50,9 +69,15 @@ def main(tool, problem, *sizes):
     import pymc  # noqa: F401
 
     from . import problems
+    from .applied import APPLIED
 
-    model = getattr(problems, problem)(*map(int, sizes))
+    kind, _, name = problem.rpartition(".")
+    model = (APPLIED[name] if kind == "applied" else getattr(problems, name))(*map(int, sizes))
     before, start = peak_megabytes(), time.perf_counter()
+    if tool in TO_A_SUMMARY:
+        method = TO_A_SUMMARY[tool](model)
+        seconds, megabytes = time.perf_counter() - start, peak_megabytes() - before
+        return {"seconds": seconds, "megabytes": megabytes, "method": method}
     idata, fit = run("fit" if tool == "refit" else tool, model)
     result = {"seconds": time.perf_counter() - start, "megabytes": peak_megabytes() - before}
     names = [rv.name for rv in model.free_RVs]

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pymc as pm
+import pytensor
+import pytensor.tensor as pt
 
 
 def regression():
@@ -65,6 +67,82 @@ def grouped_counts():
             pm.math.exp(a[group] + pm.Normal("slope") * x),
             observed=rng.poisson(np.exp(effect - 1 + x / 2)),
         )
+    return model
+
+
+def scalars(count):
+    rng = np.random.default_rng(0)
+    with pm.Model() as model:
+        for i in range(count):
+            pm.Poisson(f"y{i}", pt.exp(pm.Normal(f"a{i}")), observed=rng.poisson(3, 5))
+    return model
+
+
+def crossed(levels):
+    rng = np.random.default_rng(0)
+    with pm.Model() as model:
+        mean, y = pm.Normal("mean"), rng.normal(size=20 * levels)
+        for name in "uv":
+            level = rng.integers(levels, size=y.size)
+            mean += pm.Normal(name, 0, pm.HalfNormal(f"tau_{name}"), shape=levels)[level]
+            y += rng.normal(size=levels)[level]
+        pm.Normal("y", mean, pm.HalfNormal("sigma"), observed=y)
+    return model
+
+
+def _with_intercepts(groups, each):
+    rng, group, effect, x = _grouped(groups, each)
+    u = pm.Normal("u", 0, pm.HalfNormal("tau"), shape=groups)
+    return rng, pm.Normal("a") + pm.Normal("b") * x + u[group], effect + 0.3 * x
+
+
+def poisson_groups(groups):
+    with pm.Model() as model:
+        rng, eta, truth = _with_intercepts(groups, 5)
+        pm.Poisson("y", pt.exp(eta), observed=rng.poisson(np.exp(truth)))
+    return model
+
+
+def normal_groups(groups):
+    with pm.Model() as model:
+        rng, mean, truth = _with_intercepts(groups, 10)
+        pm.Normal("y", mean, pm.HalfNormal("sigma"), observed=rng.normal(truth))
+    return model
+
+
+def _series(steps):
+    rng = np.random.default_rng(0)
+    return rng.normal(rng.normal(0, 0.3, steps).cumsum())
+
+
+def random_walk(steps):
+    with pm.Model() as model:
+        first, tau = pm.Normal.dist(0, 5), pm.HalfNormal("tau")
+        level = pm.GaussianRandomWalk("level", 0, tau, init_dist=first, shape=steps)
+        pm.Normal("y", level, pm.HalfNormal("sigma"), observed=_series(steps))
+    return model
+
+
+def smoothing(steps):
+    y = _series(steps)
+    with pm.Model() as model:
+        level = pytensor.scan(
+            lambda seen, level, share: share * seen + (1 - share) * level,
+            sequences=[pt.as_tensor(y[:-1])],
+            outputs_info=[pt.as_tensor(y[0])],
+            non_sequences=[pm.Beta("share", 2, 2)],
+            return_updates=False,
+        )
+        pm.Normal("y", level, pm.HalfNormal("sigma"), observed=y[1:])
+    return model
+
+
+def wide_logistic(columns):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(5 * columns, columns)) / np.sqrt(columns)
+    y = rng.logistic(size=len(x)) < x @ rng.normal(size=columns)
+    with pm.Model() as model:
+        pm.Bernoulli("y", logit_p=x @ pm.Normal("b", shape=columns), observed=y)
     return model
 
 

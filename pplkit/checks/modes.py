@@ -10,14 +10,15 @@ from pplkit.density.interface import Target
 from pplkit.density.model import Density
 from pplkit.geometry.modes import Modes, modes_of, with_modes_at
 from pplkit.geometry.peak import funnel_scales
-from pplkit.numerics.arrays import TINY, Array
+from pplkit.numerics.arrays import TINY, Array, affordable
 from pplkit.structure.recentre import Recentred
 from pplkit.structure.reduced import reduced_of
 
 # A missed mode matters if it would move a mean by this many sds, or a variance by twice this share.
 _INFLUENCE = 0.03
-# A mode is missed if it has less than this part of its due, among at most this many draws.
-_DUE, _MAX_DRAWS = 0.05, 4000
+# A mode is missed if it has less than this part of its due among so many draws, or as many more as
+# this work affords.
+_DUE, _DRAWS, _WORK = 0.05, 4000, 1e9
 # How far outside the main chains' range, in their sds, a pilot chain is at another mode.
 _FAR = 6.0
 
@@ -37,7 +38,8 @@ def modes_check(target: Target, modes: Modes, points: Array, remedy: str) -> Che
             else "the log density is concave, so there is no other mode"
         )
         return Check(name, True, 0, _INFLUENCE, how, remedy)
-    points = points[:: max(1, len(points) // _MAX_DRAWS)]
+    most = affordable(_WORK, len(modes.peaks) * target.dim**2, _DRAWS, len(points))
+    points = points[:: max(1, len(points) // most)]
     nearest = np.argmax(
         [peak.logp - peak.normal.distance(points) / 2 for peak in modes.peaks], axis=0
     )

@@ -25,10 +25,6 @@ def until_passed[S](
         sample = draw(count)
         checks = judge(sample)
         growth = max((check.growth for check in checks if not check.passed), default=1.0)
-        import os
-
-        if os.environ.get("DBG"):
-            print(count, growth, [c.message for c in checks if not c.passed])
         allowed = most * (_DOUBTED if count == first else 1)
         if count >= most or not 1 < growth <= allowed / count:
             return sample, checks

@@ -8,9 +8,9 @@ from scipy import special, stats
 
 from pplkit.density.model import Density
 from pplkit.errors import NotApplicableError, TooLargeError
-from pplkit.geometry.peak import find_peak, require_mode
+from pplkit.geometry.peak import climb_from, find_peak, require_mode
 from pplkit.geometry.tails import count_moments
-from pplkit.graph.evaluators.program import Program
+from pplkit.graph.evaluators.program import Program, kernel_is_due
 from pplkit.methods.approximation import (
     approximate_evidence,
     by_name_only,
@@ -42,6 +42,8 @@ _ROUNDS, _PILOT = 2, 4
 _DOF, _DOF_EACH = 3, 1
 # A point with less than this share of the mean weight is dropped.
 _NEGLIGIBLE = 1e-6
+# Newton's method takes over from a climb of at most this many iterations, to this slope.
+_CLIMB = 30, 1e-3
 # The step, in sds of the scales, that shows how they move the effects' mode.
 _STEP = 1e-3
 # The work in a call, past which draws at one point share its factorisation.
@@ -120,6 +122,7 @@ def _expansion(density: Density) -> Expansion:
         ) from error
 
 
+@kernel_is_due()
 def run_nested_laplace(run: Run) -> Fit:
     density, target = run.density, Marginalised(_expansion(run.density))
     run.clock.lap("compile")
@@ -159,7 +162,11 @@ def _mode(target: Marginalised) -> Normal:
         )
     if not target.dim:
         return Normal(target.start, np.empty((0, 0)))
-    require_mode(target, peak := find_peak(target, target.start))
+    frame = Normal(target.start, np.ones(target.dim))
+    near = climb_from(target, target.start[None], frame, *_CLIMB)  # as each Hessian is dear
+    require_mode(
+        target, peak := find_peak(target, near.points[0] if near.converged[0] else target.start)
+    )
     return peak.normal
 
 

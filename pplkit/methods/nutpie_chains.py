@@ -93,9 +93,9 @@ def sample_chains(
     seeds: Sequence[int],
     draws: int,
     tune: int,
-    target_accept: float,
+    **options: Any,
 ) -> tuple[Array, dict[str, Array]]:
-    """Draws of shape (chains, draws, coordinates), and the sampler's statistics."""
+    """Draws of shape (chains, draws, coordinates), and statistics. The `options` are nutpie's."""
     tune = max(tune, 1)  # nutpie panics at 0
     # Twice as many chains as cores keep them busy to the end, unless Python makes them take turns.
     at_once = 1 if machine.callbacks else 2 * cores()
@@ -109,7 +109,7 @@ def sample_chains(
         with one_blas_thread():
             for i in range(len(seeds)):
                 for j in range(len(chains), min(i + at_once, len(seeds))):
-                    settings = {"draws": draws, "tune": tune, "target_accept": target_accept}
+                    settings = {"draws": draws, "tune": tune, **options}
                     chains.append(_Chain(machine, starts[j], seed=seeds[j], **settings))
                 traces.append(_wait(chains[i], done))
     except BaseException:

@@ -95,11 +95,13 @@ def run_nuts(
     run.clock.lap("check")
     machine = machine_for(Standardised(target, frame))
     run.clock.lap("compile")
+    # Recentred effects are nearly standard normal, and that part can be integrated exactly.
+    options = {"target_accept": target_accept, "exact_normal_trajectory": bool(space.inner.any())}
 
     def more(count: int) -> tuple[Array, Stats]:
         """nutpie cannot resume, so each chain is tuned anew from where it ended."""
         seeds = [run.seed() for _ in range(chains)]
-        z, stats = sample_chains(machine, starts, seeds, count, tune, target_accept)
+        z, stats = sample_chains(machine, starts, seeds, count, tune, **options)
         starts[:] = [np.vstack([own[-1:], others]) for own, others in zip(z, starts, strict=True)]
         return frame.at(z), stats
 

@@ -202,19 +202,6 @@ class _Chains:
             self._settle(np.vstack(list(path)))
         self._paths.append(np.vstack(list(path)))
         ess = np.min(array_stats.ess(path.T, chain_axis=2, draw_axis=1, method="bulk"))
-        import os
-
-        if os.environ.get("DBG"):
-            print(
-                "steps",
-                steps_for(self._get(sweep.step)[0]),
-                "jumps",
-                self._get(sweep.jumps)[0],
-                sweep.work,
-                "share",
-                ess / path[..., 0].size,
-                length,
-            )
         return float(ess / path[..., 0].size)
 
     def sample(self, count: int) -> tuple[Array, Stats]:

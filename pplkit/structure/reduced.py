@@ -38,7 +38,7 @@ _FOR_EFFECTS = 1e7
 # The share of a matrix's entries that makes it sparse.
 _SPARSE = 0.3
 # The most coordinates of a hierarchy that suit weights, and the factor that makes a gradient dear.
-_FEW_ENOUGH_TO_WEIGH, _DEARER_GRADIENT = 24, 2
+FEW_ENOUGH_TO_WEIGH, _DEARER_GRADIENT = 24, 2
 
 
 class Reduced:
@@ -116,7 +116,7 @@ class Reduced:
     @property
     def suits_weights(self) -> bool:
         """Whether importance sampling is likely to be done sooner than chains."""
-        return not self.is_hierarchy or self.target.dim <= _FEW_ENOUGH_TO_WEIGH
+        return not self.is_hierarchy or self.target.dim <= FEW_ENOUGH_TO_WEIGH
 
     @property
     def is_dear(self) -> bool:

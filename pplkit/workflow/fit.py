@@ -14,11 +14,12 @@ import pymc as pm
 from pplkit import clock
 from pplkit.clock import progress
 from pplkit.errors import InputError, NotApplicableError, TimeBudgetError
+from pplkit.graph.evaluators.program import kernel_is_due
 from pplkit.methods.registry import METHODS, NAMED
 from pplkit.methods.run import Names, Run, Seed
 from pplkit.numerics.arrays import TINY
 from pplkit.results.fit import Attempt, Fit, NoTrustedFitError
-from pplkit.workflow.plan import Route, first_routes, later_routes
+from pplkit.workflow.plan import Route, first_routes, later_routes, needs_chains
 
 # PyMC's models do not pickle plainly, so a process pool could not be sent one.
 ForkingPickler.register(pm.Model, lambda model: (cloudpickle.loads, (cloudpickle.dumps(model),)))
@@ -90,7 +91,7 @@ def run_fit(run: Run, budget: float | None = DEFAULT_BUDGET) -> Fit:
     sampling = replace(run, draws=None, least_draws=max(run.least_draws, run.draws or 0))
     name, started = "exact", perf_counter()
     try:
-        with clock.time_budget(budget):
+        with clock.time_budget(budget), kernel_is_due(needs_chains(run.density)):
             for route, has_next in _routes(run, outcomes):
                 name, method, found = route.name, route.method, None
                 try:

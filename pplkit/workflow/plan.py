@@ -13,8 +13,9 @@ from pplkit.methods.nuts import run_nuts
 from pplkit.methods.registry import METHODS, Method
 from pplkit.methods.split import MAX_SCALES, suits_turns
 from pplkit.structure.analysis import structure_of
+from pplkit.structure.effects import gaussian_effects
 from pplkit.structure.recentre import Recentred
-from pplkit.structure.reduced import fills_in, reduced_of
+from pplkit.structure.reduced import FEW_ENOUGH_TO_WEIGH, fills_in, reduced_of
 
 # Slice steps, one coordinate at a time, suit this share of a model but not its main body.
 _SLICED_SHARE = 1 / 3
@@ -35,6 +36,14 @@ class Route:
     name: str
     method: Method
     retry_below: float = 0.0
+
+
+def needs_chains(density: Density) -> bool:
+    """Whether many effects that are not conjugate show at a glance that a sampler will answer."""
+    if density.discrete or density.target.dim <= FEW_ENOUGH_TO_WEIGH:
+        return False
+    reasons = structure_of(density).reasons
+    return any(v.size > 1 and v in reasons for v in gaussian_effects(density))
 
 
 def first_routes(density: Density) -> list[Route]:

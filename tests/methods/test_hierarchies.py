@@ -179,7 +179,7 @@ def test_student_effects_have_no_funnel():
     tau, z = np.arange(0.001, 1.5, 0.002), stats.t.ppf((np.arange(400) + 0.5) / 400, 4)
     each = stats.poisson.pmf(y[:, None, None], np.exp(1.4 + tau[:, None] * z)).mean(axis=2)
     w = special.softmax(np.log(each).sum(axis=0) - tau**2 / 2)
-    assert fit.method == "split"
+    assert fit.method == "split", fit.attempts
     assert error(fit, {"tau": (w @ tau, np.sqrt(w @ tau**2 - (w @ tau) ** 2))}) < 0.1
 
 

@@ -168,6 +168,14 @@ def compute(address: int, start: int) -> np.int64:
                 k = a + FOUR * i
                 ratio = m[out + ints[k + TWO]] / m[out + ints[k + THREE]]
                 m[out + ints[k]] -= m[out + ints[k + ONE]] * ratio
+        elif kind == op.PULL_BACK:  # through ELIMINATE, whose result is at b
+            for i in range(n):
+                k = a + FOUR * (n - ONE - i)
+                left, right, pivot = ints[k + ONE], ints[k + TWO], ints[k + THREE]
+                x = m[out + ints[k]] / m[b + pivot]
+                m[out + left] -= x * m[b + right]
+                m[out + right] -= x * m[b + left]
+                m[out + pivot] += x * m[b + left] * (m[b + right] / m[b + pivot])
         elif kind == op.CHAIN:
             d = row[6]
             if c and d:

@@ -13,11 +13,11 @@ COPY, GATHER, SQUARE, RECIPROCAL, SQRT, EXP, LOG, SPARSE = range(7, 15)
 CHAIN, LESS, LESS_EQUAL, EQUAL = range(15, 19)
 SWITCH, TAKE, SCATTER, MATMUL, CHOLESKY, SOLVE, LOAD, STORE, REPEAT, BRANCH = range(19, 29)
 # Updates in place, by a table of indices at a.
-ACCUMULATE, SUBSTITUTE, ELIMINATE = range(29, 32)
+ACCUMULATE, SUBSTITUTE, ELIMINATE, PULL_BACK = range(29, 33)
 # Calls to one of NumPy's or SciPy's compiled loops, to BLAS or LAPACK, and back to Python.
-UFUNC, FORTRAN, CALL = range(32, 35)
+UFUNC, FORTRAN, CALL = range(33, 36)
 # From here on the arithmetic kernel hands back to its caller.
-STOP, NORMAL, GAMMA, CATEGORY, SLICE, RECORD = range(35, 41)
+STOP, NORMAL, GAMMA, CATEGORY, SLICE, RECORD = range(36, 42)
 
 # Every Fortran routine is given this many arguments. In the C convention it ignores any too many.
 FORTRAN_ARGUMENTS = 13

@@ -4,8 +4,8 @@ The choice rests on counts of work and never on the clock, so a seeded run repea
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
-from contextvars import copy_context
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar, copy_context
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -22,6 +22,7 @@ from pplkit.graph.node import Node
 from pplkit.graph.ops.draws import Random
 from pplkit.graph.ops.linear import Linear
 from pplkit.graph.ops.opaque import Opaque
+from pplkit.graph.ops.sparse import Updates
 from pplkit.numerics.arrays import Array, split
 from pplkit.threads import cores, in_threads, one_blas_thread
 
@@ -42,6 +43,19 @@ _WORTH_A_STAGE = 2e4
 _NOISE_WORK = 20
 # Seconds of work that repay starting threads, and between looks at the clock.
 _PARALLEL, _SPELL = 0.02, 0.05
+
+
+_kernel_is_due = ContextVar("kernel_is_due", default=False)
+
+
+@contextmanager
+def kernel_is_due(is_due: bool = True) -> Iterator[None]:
+    """Says that chains will load the kernel anyway, so no program need first repay that."""
+    token = _kernel_is_due.set(is_due or _kernel_is_due.get())
+    try:
+        yield
+    finally:
+        _kernel_is_due.reset(token)
 
 
 class Program:
@@ -84,7 +98,7 @@ class Program:
         saved = self._saving(rows)
         self._unpaid -= max(saved, 0)
         with one_blas_thread() if self._has_small_matrices else nullcontext():
-            if saved > 0 and self._unpaid <= 0:
+            if saved > 0 and self._unpaid <= _LOAD * _kernel_is_due.get():
                 return self.on_kernel(args, rows)
             return self.on_numpy(args, rows, rng)
 
@@ -182,6 +196,8 @@ class Program:
 def _kernel_gain(node: Node) -> float:
     if isinstance(node.op, Linear) and not node.op.is_sparse:
         return _ENTRY * node.op.matrix.size
+    if isinstance(node.op, Updates):
+        return node.op.work(node) * _MOVE
     return node.size * (_TEMPORARY if node.op.elementwise else _MOVE)
 
 

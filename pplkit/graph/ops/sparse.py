@@ -12,9 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pplkit.graph.derivatives import gradient
 from pplkit.graph.evaluators import opcodes
-from pplkit.graph.node import Node, Op, Shares, const, shared
+from pplkit.graph.evaluators.batches import Batches
+from pplkit.graph.node import Node, Op, Shares, const, shared, symbol
 from pplkit.graph.ops import linear, moves
+from pplkit.graph.rewrite import substitute
 from pplkit.numerics.arrays import Array, slices
 
 if TYPE_CHECKING:
@@ -24,7 +27,7 @@ if TYPE_CHECKING:
 _UPDATE_WORK = 2
 
 
-class _Updates(Op):
+class Updates(Op):
     """Of a vector of that `size`. Each of the `rounds` has a column of places for each update, of
     which the first is the one written."""
 
@@ -53,7 +56,7 @@ def _adding(written: Array) -> tuple[Array, Any]:
     return distinct, linear.picking(which, distinct.size).T
 
 
-class Substitution(_Updates):
+class Substitution(Updates):
     """x[i] -= w * x[j] for each column (i, j) and its w: a solve with a unit triangular matrix.
 
     If `backwards` they are made from the last to the first, as x[j] -= w * x[i], for the transpose.
@@ -117,7 +120,7 @@ class Substitution(_Updates):
         return self(*args)
 
 
-class Elimination(_Updates):
+class Elimination(Updates):
     """x[t] -= x[a] * x[b] / x[p] for each column (t, a, b, p). No place is written once read."""
 
     name = "elimination"
@@ -151,18 +154,69 @@ class Elimination(_Updates):
         return out
 
     @cached_property
-    def _linearised(self) -> Substitution:
-        """Each update as three, by its slope in each place that it reads."""
-        pairs = (np.array([np.tile(x[0], 3), x[1:].ravel()]) for x in self.rounds)
-        return Substitution(list(pairs), self.size)
+    def _reversed(self) -> _PulledBack:
+        return _PulledBack(self.rounds, self.size)
 
     def pull_back(self, node: Node, weight: Node, wanted: Sequence[bool], careful: bool) -> Shares:
-        a, b, pivot = (moves.gather(node, places) for places in self.places[1:])
+        yield 0, self._reversed(node, weight)
+
+    def rebuild(self, node: Node, *args: Node) -> Node:
+        return self(*args)
+
+
+class _PulledBack(Updates):
+    """The derivative of an `Elimination`, from its result x and a weight on that.
+
+    It is a backward substitution in which each update is three, by its slope in each place that
+    it reads. The kernel works those slopes out as it goes.
+    """
+
+    name = "elimination's derivative"
+
+    def __call__(self, x: Node, weight: Node) -> Node:
+        if x.constant or weight.equals(0):
+            return self._transposed(self._slopes(x), weight)
+        return shared(self, (x, moves.spread(weight, self.size)), self.size)
+
+    @cached_property
+    def _transposed(self) -> Substitution:
+        pairs = (np.array([np.tile(x[0], 3), x[1:].ravel()]) for x in self.rounds)
+        return Substitution(list(pairs), self.size, backwards=True)
+
+    def _slopes(self, x: Node) -> Node:
+        a, b, pivot = (moves.gather(x, places) for places in self.places[1:])
         by_a, by_b = b / pivot, a / pivot
-        slopes = moves.concat([(x, self.count) for x in (by_a, by_b, -(by_a * by_b))])
+        slopes = moves.concat([(part, self.count) for part in (by_a, by_b, -(by_a * by_b))])
         ids = np.arange(3 * self.count).reshape(3, -1)
-        order = np.concatenate([ids[:, part].ravel() for part in self.parts])
-        yield 0, self._linearised.transposed(moves.gather(slopes, order), weight)
+        return moves.gather(slopes, np.concatenate([ids[:, part].ravel() for part in self.parts]))
+
+    @cached_property
+    def _spelled(self) -> tuple[list[Node], Node]:
+        """Two inputs, and the same function of them in other ops."""
+        x, weight = (symbol(name, self.size, finite=False) for name in ("x", "weight"))
+        return [x, weight], self._transposed(self._slopes(x), weight)
+
+    def work(self, node: Node) -> float:
+        return 2 * super().work(node)
+
+    def value(self, node: Node) -> Callable[..., Array]:
+        return lambda *args: self._batches(args)[0]
+
+    @cached_property
+    def _batches(self) -> Any:
+        inputs, output = self._spelled
+        return Batches(inputs, [output])
+
+    def emit(self, node: Node, assembler: Assembler, *args: Slot) -> Slot:
+        out, table = assembler.scratch(self.size), assembler.indices(self.places.T)
+        assembler.copy(args[1], out)
+        assembler.add(opcodes.PULL_BACK, out, self.count, table, args[0])
+        return out
+
+    def pull_back(self, node: Node, weight: Node, wanted: Sequence[bool], careful: bool) -> Shares:
+        inputs, output = self._spelled
+        shares = gradient([(output, weight)], inputs)
+        return enumerate(substitute(shares, dict(zip(inputs, node.args, strict=True))))
 
     def rebuild(self, node: Node, *args: Node) -> Node:
         return self(*args)
