@@ -20,7 +20,9 @@ def weekly_counts(groups):
     rng = np.random.default_rng(1)
     group, week = np.divmod(np.arange(groups * WEEKS), WEEKS)
     x = rng.normal(size=group.size)
-    truth = 1 + 0.3 * x + rng.normal(0, 0.5, groups)[group] + rng.normal(0, 0.1, WEEKS).cumsum()[week]
+    truth = (
+        1 + 0.3 * x + rng.normal(0, 0.5, groups)[group] + rng.normal(0, 0.1, WEEKS).cumsum()[week]
+    )
     with pm.Model() as model:
         u = pm.Normal("u", 0, pm.HalfNormal("tau"), shape=groups)
         step, first = pm.HalfNormal("step", 0.3), pm.Normal.dist(0, 2)
@@ -65,6 +67,8 @@ def timings(groups):
         timed("load", lambda: pk.load(Path(folder, "fit.nc"), model))
         comparison = timed("compare", lambda: pk.compare(model, **QUIET))
         timed("the report of a comparison", lambda: comparison.report(Path(folder, "all.html")))
-        timed("stepwise, five steps", lambda: pk.stepwise(model, batch=groups * WEEKS // 5, **QUIET))
+        timed(
+            "stepwise, five steps", lambda: pk.stepwise(model, batch=groups * WEEKS // 5, **QUIET)
+        )
         timed("the command line", lambda: _command_line(groups, folder))
     return seconds

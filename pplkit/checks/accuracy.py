@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special, stats
+from scipy import sparse, special, stats
 
 from pplkit.checks.verdict import ENDS, ENDS_SLACK, TOLERANCE, Check
 from pplkit.numerics.arrays import TINY, Array, Table
@@ -83,9 +83,9 @@ class Moments:
             sd = np.sqrt(weights @ squares)
             errors = [standard_error(x, weights, batch) for x in (offsets, squares - sd**2)]
             errors[1] = np.where(sd > 0, errors[1] / (2 * sd), 0)
-            ends, end_errors = _ends(values, weights, batch, errors[0] / sd)
-        if np.ndim(variances):
-            ends, end_errors = ends * np.nan, np.zeros(ends.shape)
+            ends, end_errors = np.full((2, sd.size), np.nan), np.zeros((2, sd.size))
+            if not np.ndim(variances):
+                ends, end_errors = _ends(values, weights, batch, errors[0] / sd)
         return cls(mean, sd, ends, np.vstack([*errors, end_errors]))
 
     @classmethod
@@ -120,7 +120,8 @@ def standard_error(offsets: Array, weights: Array, batch: int = 1) -> Array:
     """Of each column's weighted mean, given its offsets from that mean."""
     if batch == 1:
         return np.sqrt(weights**2 @ offsets**2)
-    sums = np.add.reduceat(weights[:, None] * offsets, np.arange(0, len(weights), batch))
+    edges = np.r_[0 : len(weights) : batch, len(weights)]
+    sums = sparse.csr_array((weights, np.arange(len(weights)), edges)) @ offsets
     return np.linalg.norm(sums, axis=0)
 
 

@@ -17,7 +17,8 @@ from pplkit.density.variable import family_of
 from pplkit.errors import NotApplicableError
 from pplkit.graph import backend
 from pplkit.graph.lowering.tensor import Tensor
-from pplkit.numerics.arrays import Array
+from pplkit.numerics.arrays import Array, blocks
+from pplkit.threads import in_threads
 
 
 def whole(rv: Any) -> Any:
@@ -60,13 +61,24 @@ def simulate(
         if not is_vectorised(rv):
             return _one_by_one(density, change_dist_size(rv, size), values, rng, data or {})
         tensors = parameters(density, rv, data or {})
-        found = density.program([(t.node, t.size) for t in tensors])(*values, rows=count)
-        given = [
-            array.reshape(count, *t.shape).astype(float if "float" in variable.dtype else int)
-            for array, t, variable in zip(found, tensors, op.dist_params(rv.owner), strict=True)
-        ]
-        with np.errstate(all="ignore"):
-            return np.reshape(op.rng_fn(rng, *given, (count, *size)), (count, -1)).astype(float)
+        program = density.program([(t.node, t.size) for t in tensors])
+        kinds = [float if "float" in x.dtype else int for x in op.dist_params(rv.owner)]
+        out = np.empty((count, int(np.prod(shape, dtype=int))))
+
+        def fill(part: slice, stream: np.random.Generator) -> None:
+            rows = part.stop - part.start
+            found = program.on_numpy([x[part] for x in values], rows)
+            given = (
+                array.reshape(rows, *t.shape).astype(kind, copy=False)
+                for array, t, kind in zip(found, tensors, kinds, strict=True)
+            )
+            with np.errstate(all="ignore"):
+                out[part] = np.reshape(op.rng_fn(stream, *given, (rows, *size)), (rows, -1))
+
+        parts = list(blocks(count, max(out.shape[1], 1)))
+        streams = rng.spawn(len(parts)) if len(parts) > 1 else [rng]
+        in_threads(lambda job: fill(*job), list(zip(parts, streams, strict=False)))
+        return out
     except NotImplementedError as error:
         raise NotApplicableError(f"{name} cannot be simulated: {error}") from error
 

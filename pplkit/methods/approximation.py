@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pplkit.cache import cached
 from pplkit.checks.accuracy import (
     Columns,
     Errors,
@@ -17,13 +18,13 @@ from pplkit.checks.accuracy import (
 from pplkit.checks.modes import modes_check
 from pplkit.checks.verdict import ENDS, TOLERANCE, Check
 from pplkit.checks.weights import weight_checks
-from pplkit.clock import Stopwatch
 from pplkit.density.model import Density
 from pplkit.errors import NotApplicableError
 from pplkit.geometry.bulk import laplace_mixture
 from pplkit.geometry.modes import modes_of
 from pplkit.geometry.poles import without_poles
 from pplkit.geometry.tails import count_moments
+from pplkit.graph.node import const
 from pplkit.methods.bridge import bridge
 from pplkit.methods.nuts import run_nuts
 from pplkit.methods.run import Run
@@ -226,25 +227,37 @@ def _by_weights(
 
 
 def _by_chains(run: Run, audit: Callable[[Moments], list[Check]]) -> _Measured | None:
-    """None if no sampler's own checks pass."""
-    accuracy: list[Check] = []
+    """None if no sampler is trusted. Its draws are doubled while the verdict is too close."""
+    if (found := _chains(run.part_of or run, run.density)) is None:
+        return None
+    fit, evidence = found
+    sample: Draws | None = fit.source.sample
+    while sample:
+        draws, accuracy = sample, audit(_moments(sample))
+        is_close = any(not check.passed and check.growth > 1 for check in accuracy)
+        sample = fit.source.larger(sample, np.ones(1), const(0)) if is_close else None
+    reliability = [fit.checks[name] for name in ("R-hat", "ESS", "divergences")]
+    return _Measured(accuracy, reliability, evidence, draws)
 
-    def kept(reference: Moments) -> list[Check]:
-        accuracy[:] = audit(reference)
-        return accuracy
 
+@cached
+def _moments(draws: Draws) -> Moments:
+    return Moments.of_table(draws.promised(), None, draws.batch)
+
+
+@cached
+def _chains(call: Run, density: Density) -> tuple[Fit, Evidence | None] | None:
+    """One run, with its evidence, serves every approximation in a comparison."""
     samplers: list[Callable[[Run], Fit]] = [run_split, run_nuts]
-    if reduced_of(run.density).is_dear:
+    if reduced_of(density).is_dear:
         samplers.insert(1, partial(run_nuts, as_written=True))
     for sampler in samplers:
         with suppress(NotApplicableError):
-            fit = sampler(replace(run, draws=None, clock=Stopwatch(), audit=kept))
-            if all(check.passed for check in fit.checks if check not in accuracy):
-                reliability = [fit.checks[name] for name in ("R-hat", "ESS", "divergences")]
-                evidence = None
+            run = Run.of(call.model, call.rng, density=density)
+            if (fit := sampler(run)).trusted:
                 with suppress(NotApplicableError):
-                    evidence = bridge(fit.source.sample, run.rng)
-                return _Measured(accuracy, reliability, evidence, fit.source.sample)
+                    return fit, bridge(fit.source.sample, run.rng)
+                return fit, None
     return None
 
 

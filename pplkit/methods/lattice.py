@@ -59,8 +59,8 @@ _METROPOLIS = 3, 50
 _STEPS = np.array([1, 0.9423, 0.8917])
 # Points within this factor of the lightest that is used stand for those that are not.
 _OUTERMOST = 100
-# The error is estimated on at most this many elements of each quantity.
-_FOLLOWED = 3
+# The error is estimated on at most this many elements of each quantity, at this work for each.
+_FOLLOWED, _TEST_WORK = 3, 100
 # The longest stride of a subgrid.
 _SPARSEST = 8
 
@@ -109,7 +109,8 @@ class Lattice:
         self.dim, self.first = self.smooth.size, first
         self._frame()
         self._program, self._orders = self._followed()
-        self.most = affordable(_MAX_WORK, self._program.work, _ALWAYS, _MAX_POINTS[self.dim])
+        self._work = self._program.work + _TEST_WORK * self._orders.size
+        self.most = affordable(_MAX_WORK, self._work, _ALWAYS, _MAX_POINTS[self.dim])
         self._refine()
         # Deterministics shape the grid, but are checked on it only when they are read.
         self.relevance = np.abs(self._tests).max(axis=0).ravel()
@@ -277,9 +278,7 @@ class Lattice:
     def _affordable(self, low: Array, high: Array, step: Array) -> bool:
         more = _IF_UNTRUSTED if self.error > MAX_ERROR else 1.0
         more = _IF_PRECISE if 0 < self.error < _PRECISE else more
-        most = min(
-            more * max(self.most, _MAX_WORK / (self._program.work + 1)), _MAX_POINTS[self.dim]
-        )
+        most = min(more * max(self.most, _MAX_WORK / (self._work + 1)), _MAX_POINTS[self.dim])
         return bool(len(self.centres) * np.prod((high - low) / step + 1) <= most)
 
     def _refine(self) -> None:

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from pplkit.checks.accuracy import Moments
 from pplkit.checks.mcmc import divergence_check, mcmc_checks
 from pplkit.checks.modes import chain_modes_check
 from pplkit.checks.verdict import Check
@@ -74,9 +73,8 @@ def sampled_fit(
         counts, promised = without_poles(density, counts, draws.free), draws.promised()
         remedy = "take more draws, or reparameterise"
         mixing = mcmc_checks(promised, chains, run.columns(counts), remedy)
-        audited = run.audit(Moments.of_table(promised, None, draws.batch)) if run.audit else []
         run.clock.lap("check")
-        return [divergence_check(stats["diverging"], if_divergent), *mixing, *audited]
+        return [divergence_check(stats["diverging"], if_divergent), *mixing]
 
     def more(count: int) -> Draws | None:
         draws = draw(count // chains)

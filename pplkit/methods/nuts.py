@@ -1,6 +1,7 @@
 """The No-U-Turn sampler, run by nutpie on our log density."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -20,6 +21,10 @@ from pplkit.structure.reduced import Reduced, reduced_of
 
 # Starts for each chain, as nutpie refuses one where the density is flat in any coordinate.
 _STARTS = 4
+# With more recentred effects than this, integrating their standard normal part exactly saves steps.
+_MANY = 500
+# With less work than this in a recentred density, its robustness is worth more than any time saved.
+_DEAR = 1e5
 
 
 def nuts(
@@ -59,8 +64,32 @@ def nuts(
     ----------
     Hoffman and Gelman (2014). The No-U-Turn sampler.
     """
-    work = partial(run_nuts, tune=tune, chains=chains, target_accept=target_accept)
+    work = partial(run_quickest, tune=tune, chains=chains, target_accept=target_accept)
     return named_method("nuts", progressbar, work, Run.of(model, random_seed, draws, var_names))
+
+
+def run_quickest(run: Run, **options: Any) -> Fit:
+    """A hierarchy is sampled as written if that should be quicker, unless its chains then fail."""
+    run.density.require_continuous("nuts")
+    if _is_quicker_as_written(reduced_of(run.density)):
+        fit = run_nuts(run, as_written=True, **options)
+        if fit.trusted or (run.draws and fit.checks["divergences"].passed):
+            return fit
+    return run_nuts(run, **options)
+
+
+def _is_quicker_as_written(space: Reduced) -> bool:
+    """As written, a scale is slowed by the ratio of its variance to that given all the rest."""
+    density, joint = space.density, space.density.target
+    if not space.inner.any() or space.target.work < _DEAR:
+        return False
+    count_moments(density)
+    peak, inner = main_peak(density), space.inner
+    scales = np.zeros(joint.dim, bool)
+    scales[np.flatnonzero(space.kept)[~inner]] = True
+    typical = peak.point + inner * np.random.default_rng(0).standard_normal(inner.size)
+    given = np.diag(joint.precision_among(space.centre(typical), scales))
+    return bool(np.max(given * peak.normal.sd[~inner] ** 2) * joint.work < space.target.work)
 
 
 def describe(density: Density) -> str:
@@ -95,8 +124,8 @@ def run_nuts(
     run.clock.lap("check")
     machine = machine_for(Standardised(target, frame))
     run.clock.lap("compile")
-    # Recentred effects are nearly standard normal, and that part can be integrated exactly.
-    options = {"target_accept": target_accept, "exact_normal_trajectory": bool(space.inner.any())}
+    is_long = bool(space.inner.sum() > _MANY)
+    options = {"target_accept": target_accept, "exact_normal_trajectory": is_long}
 
     def more(count: int) -> tuple[Array, Stats]:
         """nutpie cannot resume, so each chain is tuned anew from where it ended."""

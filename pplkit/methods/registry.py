@@ -75,6 +75,6 @@ METHODS = {
     "cavi": Method(cavi.run_cavi, cavi.describe, approximate=True),
     "gibbs": Method(gibbs.run_gibbs, gibbs.describe, chains=True),
     "split": Method(split.run_split, chains=True, by_name=False, title="the split sampler"),
-    "nuts": Method(nuts.run_nuts, nuts.describe, chains=True),
+    "nuts": Method(nuts.run_quickest, nuts.describe, chains=True),
 }
 NAMED = [name for name, method in METHODS.items() if method.by_name]

@@ -10,7 +10,7 @@ import numpy as np
 import pymc as pm
 
 from pplkit.cache import cached
-from pplkit.checks.accuracy import Columns, Moments
+from pplkit.checks.accuracy import Columns
 from pplkit.checks.model import density_check, existence_check
 from pplkit.checks.verdict import Check, Checks
 from pplkit.clock import Stopwatch, progress
@@ -81,9 +81,8 @@ class Run:
         Whether `var_names` were given, and so are all that is promised.
     precision : float
         Importance sampling aims at that many times less Monte Carlo error than the promise needs.
-    audit : callable or None
-        Checks of another fit, given the moments of this run's chains, which go on until they pass
-        or surely fail.
+    part_of : Run or None
+        The comparison that this belongs to, on which work that its methods share is kept.
     """
 
     model: pm.Model
@@ -96,7 +95,7 @@ class Run:
     chosen: bool
     least_draws: int = 1000
     precision: float = 1.0
-    audit: Callable[[Moments], list[Check]] | None = None
+    part_of: "Run | None" = None
 
     @classmethod
     def of(

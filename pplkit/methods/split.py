@@ -55,6 +55,8 @@ _FITTED = 8000
 _CLEAR = 5
 # Draws are kept so far apart that this share of them is effective, for up to so many sweeps.
 _EFFECTIVE, _MOST_SWEEPS = 0.4, 96_000
+# They are up to this many times further apart, within work for each that costs less than checks.
+_IF_FREE, _FREE = 8, 6e4
 # NUTS is the better sampler if less than the first of these shares of the sweeps is effective, or
 # less than the second and an effective draw costs this many evaluations of the model's density.
 _HOPELESS, _POOR, _NUTS_WORK = 0.02, 0.1, 200
@@ -76,13 +78,14 @@ def run_split(run: Run) -> Fit:
     is_dear = chains.sweep.work > _NUTS_WORK * run.density.target.work * share
     if not share >= (_POOR if is_dear else _HOPELESS):
         raise SlowMixingError(f"{space.target.names(chains.watched)} mix too slowly.")
-    chains.repeats = max(1, round(_EFFECTIVE / share))
+    least = max(1, round(_EFFECTIVE / share))
+    chains.repeats = affordable(_FREE, chains.sweep.work, least, _IF_FREE * least)
 
     def sample(count: int) -> tuple[Array, Stats]:
         points, stats = chains.sample(count)
         return frame.at(points) if frame else points, stats
 
-    plain, most = space.without_recentring(), _MOST_SWEEPS // chains.repeats
+    plain, most = space.without_recentring(), _MOST_SWEEPS // least
     return sampled_fit(run, "split", plain, sample, _CHAINS, "use pk.nuts", most, space)
 
 

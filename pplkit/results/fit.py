@@ -103,6 +103,11 @@ class Gaussian:
         return self._with_matrices().full_root.copy()
 
     @property
+    def compact_root(self) -> Array:
+        """`root`; or `sd`, if the coordinates are independent or too many for matrices."""
+        return self.sd if self._normal.dim > MAX_DENSE else self._with_matrices().root.copy()
+
+    @property
     def cov(self) -> Array:
         return self._with_matrices().cov
 

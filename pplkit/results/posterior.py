@@ -132,16 +132,15 @@ class Posterior:
     def _more(self, count: int) -> Draws | None:
         return self.make_more(count)
 
-    def simulated(self, quantity: Quantity, count: int, room: float) -> tuple[Array, Array | None]:
-        """Draws of a prediction and their weights, repeating the sample if that is cheap."""
+    def for_simulating(self, quantity: Quantity, count: int, room: float) -> Draws:
+        """The draws behind those of a prediction: the sample, repeated if that is cheap."""
         sample, value = self.sample, quantity.value
-        if isinstance(value.node.op, Outcome):
+        if isinstance(value.node.op, Outcome) and len(sample) * value.size <= _ROOM:
             repeats = max(1, int(min(count, room / value.size)) // len(sample))
-            sample = sample.rows(np.tile(np.arange(len(sample)), repeats))
-        elif len(sample) > DEFAULT_DRAWS:
-            sample = sample.resampled(DEFAULT_DRAWS, self.rng())
-        (found,) = sample.evaluate([value.node], value.size, self.rng())
-        return found, None if sample.weights is None else sample.weights / sample.weights.sum()
+            return sample.rows(np.tile(np.arange(len(sample)), repeats))
+        return (
+            sample.resampled(DEFAULT_DRAWS, self.rng()) if len(sample) > DEFAULT_DRAWS else sample
+        )
 
     def is_variable(self, quantity: Quantity) -> bool:
         v = self.density.by_node.get(quantity.value.node)

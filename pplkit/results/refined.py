@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator
 from copy import copy
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,10 +15,9 @@ from pplkit.checks.accuracy import Errors, Moments, is_long_tailed, noise_limit,
 from pplkit.checks.verdict import ENDS
 from pplkit.density.moments import has_every_moment
 from pplkit.errors import NotApplicableError, UntrustedFitWarning
-from pplkit.graph.node import Node
 from pplkit.graph.ops.draws import is_random
 from pplkit.graph.ops.outcomes import conditional_moments
-from pplkit.numerics.arrays import Array, blocks, weighted_moments
+from pplkit.numerics.arrays import Array, blocks, columns_of, evenly, weighted_moments
 from pplkit.numerics.laws import NUDGE, Law, or_infinite
 from pplkit.numerics.sampled import Sampled, Tail
 from pplkit.results.draws import Draws
@@ -29,8 +28,8 @@ from pplkit.results.tails import MAX_TILTED, Asked, better_tails, groups
 if TYPE_CHECKING:
     from pplkit.results.posterior import Posterior
 
-# Elements that are worked out together.
-_TOGETHER = 256
+# Elements that are worked out together, and those whose tails are walked together.
+_TOGETHER, _WALKED = 256, 4096
 # The most elements that a table or a figure waits to have sampled towards.
 _FEW_TILTED = 8
 # The quantiles between `ENDS` have their own promise, so they are refined only below this work,
@@ -38,6 +37,10 @@ _FEW_TILTED = 8
 _CHEAP, _FOR_COORDINATE = 500, 30
 # Predictive draws are repeated over the posterior's until there are about this many, room allowing.
 _PREDICTIVE_DRAWS, _ROOM = 16_000, 4_000_000
+
+
+def _chunks(x: Array, size: int) -> list[Array]:
+    return [x[at : at + size] for at in range(0, x.size, size)]
 
 
 def _of_part(label: Callable[[int], str], part: Array, i: int) -> str:
@@ -77,8 +80,23 @@ class Refined(Law):
         quantity, size = self.quantity, self.quantity.value.size
         if not is_random(quantity.value.node):
             return self.source.sample.law(quantity)
-        found, weights = self.source.simulated(quantity, _PREDICTIVE_DRAWS, _ROOM)
-        return Sampled(lambda i: found[:, i], size, len(found), weights, quantity.discrete)
+        behind = self.source.for_simulating(quantity, _PREDICTIVE_DRAWS, _ROOM)
+        weights = None if behind.weights is None else behind.weights / behind.weights.sum()
+
+        @cache
+        def drawn(count: int) -> Array:
+            rows = behind.rows(evenly(np.arange(len(behind)), count))
+            return rows.evaluate([quantity.value.node], size, self.source.rng())[0]
+
+        # Enough are drawn now to show bad parameters. Means and sds do not need the others.
+        drawn(min(len(behind), max(1, _ROOM // max(size, 1))))
+        return Sampled(
+            lambda i: columns_of(drawn(len(behind)), i),
+            size,
+            len(behind),
+            weights,
+            quantity.discrete,
+        )
 
     @cached_property
     def _was_checked(self) -> Array:
@@ -99,8 +117,9 @@ class Refined(Law):
         wanted = np.unique(i)
         self._audit(wanted)
         pending = wanted[~self._is_known[wanted]]
-        chunks = (pending[at : at + _TOGETHER] for at in range(0, pending.size, _TOGETHER))
-        hard = np.concatenate([pending[:0], *map(self._work_out, chunks)])
+        counts = np.concatenate([pending[:0], *map(self._counts, _chunks(pending, _WALKED))])
+        chunks = (_chunks(x, _TOGETHER) for x in (pending, counts))
+        hard = np.concatenate([pending[:0], *map(self._work_out, *chunks)])
         if hard.size <= (_FEW_TILTED if self.is_quick else MAX_TILTED):
             for element in hard:
                 self._by_tilting(element)
@@ -132,8 +151,8 @@ class Refined(Law):
             return np.full(self._moments.shape, np.nan)
         return np.array(self.own.moments())
 
-    def _counts(self, node: Node, elements: Array) -> Array:
-        source, name = self.source, self.quantity.name
+    def _counts(self, elements: Array) -> Array:
+        source, name, node = self.source, self.quantity.name, self.quantity.part(elements)
         if source.is_variable(self.quantity):
             return source.moment_counts[source.density.columns[name][0]][elements]
         if self.parameters:  # a named family knows its own
@@ -142,10 +161,10 @@ class Refined(Law):
             return np.full(elements.size, 2)
         return moment_counts(source.sample, node, elements.size, not source.is_approximate)
 
-    def _work_out(self, elements: Array) -> Array:
+    def _work_out(self, elements: Array, counts: Array) -> Array:
         """Store their moments, and return those that more draws did not settle."""
         node, moments = self.quantity.part(elements), self._own_moments[:, elements]
-        counts, left = self._counts(node, elements), np.flatnonzero(np.isnan(moments[1]))
+        left = np.flatnonzero(np.isnan(moments[1]))
         sample = self.source.sample if left.size else None
         while sample:
             moments[:, left], growth = self._from_sample(sample, elements[left])

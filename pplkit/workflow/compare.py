@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -110,7 +111,7 @@ def compare(
     refusals: dict[str, str] = {}
 
     def fitted(method: Any) -> Fit:
-        own = Run.of(run.model, run.rng, draws, density=run.density)
+        own = replace(Run.of(run.model, run.rng, draws, density=run.density), part_of=run)
         return (
             method_named(method)(own)
             if _is_name(method)

@@ -10,8 +10,10 @@ from pplkit.checks.verdict import LEAST_TAIL, TAIL_NOISE, TOLERANCE
 from pplkit.clock import progress
 from pplkit.errors import InputError, NotApplicableError
 from pplkit.graph.lowering.tensor import Tensor
+from pplkit.graph.node import Node
 from pplkit.graph.ops import elementwise as fn
 from pplkit.graph.ops.moves import spread
+from pplkit.graph.thresholds import is_rounded, margins
 from pplkit.methods.run import Run
 from pplkit.numerics.arrays import Array, blocks
 from pplkit.results.draws import Draws
@@ -27,6 +29,8 @@ _UNSEEN = 3
 _EFFECTIVE = 0.25
 # Multiples of the draws, of which the last resort is the largest that is within reach.
 _ANY = 2.0 ** np.arange(8)
+# The sds past the last draw that no affordable number of further draws would reach.
+_OUT_OF_REACH = 3
 
 
 @dataclass(frozen=True)
@@ -149,10 +153,22 @@ def _sampled(source: Posterior, event: Quantity, elements: Array) -> Array:
     left = left[
         (_shortfall(found[:, left]) > TOLERANCE / TAIL_NOISE) & (found[1, left] > LEAST_TAIL)
     ]
-    if left.size and (sample := source.larger(source.sample, _ANY, event.part(elements[left]))):
+    is_near = left.size and _is_within_reach(source, event.part(elements[left]))
+    if is_near and (sample := source.larger(source.sample, _ANY, event.part(elements[left]))):
         counted = _counted(source, sample, event, elements[left])
         found[:, left] = np.where(counted[1] < found[1, left], counted, found[:, left])
     return found
+
+
+def _is_within_reach(source: Posterior, event: Node) -> bool:
+    """Whether the draws come so near to any threshold in it that more of them may cross."""
+    edges = margins(event)
+    for edge in edges:
+        (gaps,) = source.sample.evaluate([edge], edge.size, source.rng())
+        is_far = np.maximum(gaps.min(axis=0), -gaps.max(axis=0)) > _OUT_OF_REACH * gaps.std(axis=0)
+        if not is_far.all() or edge.whole:
+            return True
+    return not edges or is_rounded(event)
 
 
 def _shortfall(found: Array) -> Array:

@@ -42,8 +42,6 @@ from pplkit.workflow.check import as_tree, read_draws
 FORMAT = 2
 # The draws at which the log density is stored, and how closely a model must give it again.
 _MARKED, _SAME = 5, 1e-7
-# The most coordinates of a normal approximation whose matrices are stored.
-_MAX_MATRIX = 1000
 _OWN_GROUPS = "posterior", "sample_stats", "observed_data", "constant_data"
 
 
@@ -119,6 +117,8 @@ def _as_stored(fit: Fit) -> Any:
     for name in fit.var_names:
         law = fit[name].quick().law
         arrays[f"moments of {name}"] = np.array(law.moments())
+        if (corrected := source.linear_response(name)) is not None:
+            arrays[f"linear response of {name}"] = corrected
         if isinstance(own := getattr(law, "own", None), Named):
             more["families"][name] = own.distribution.name, list(own.arguments)
             arrays[f"arguments of {name}"] = np.array(list(own.arguments.values()))
@@ -137,8 +137,9 @@ def _as_stored(fit: Fit) -> Any:
         arrays["elbo"] = fit.elbo
     if gaussian := fit.gaussian:
         more["gaussian"] = gaussian.labels, gaussian.scale, gaussian.mass_outside
-        is_small = gaussian.mean.size <= _MAX_MATRIX
-        arrays |= {"mean": gaussian.mean, "root": gaussian.root if is_small else gaussian.sd}
+        arrays |= {"mean": gaussian.mean, "root": gaussian.compact_root}
+        if (corrected := gaussian.linear_response_sd) is not None:
+            arrays["linear response"] = corrected
     more["arrays"] = list(arrays)  # netCDF would not take every name
     numbered = enumerate(arrays.values())
     tree["pplkit_arrays"] = xr.Dataset(
@@ -219,7 +220,8 @@ def _restored(run: Run, tree: Any) -> Fit:
         evidence = Evidence(float(value), float(error), how)
     if "gaussian" in more:
         labels, scale, outside = more["gaussian"]
-        gaussian = Gaussian(labels, scale, Normal(arrays["mean"], arrays["root"]), outside)
+        normal, corrected = Normal(arrays["mean"], arrays["root"]), arrays.get("linear response")
+        gaussian = Gaussian(labels, scale, normal, outside, lambda: corrected)
     if not (verdict := Checks(checks)).trusted:
         source = replace(source, doubt=verdict.verdict)
     attempts = tuple(Attempt(**attempt) for attempt in more.get("attempts", []))
@@ -273,6 +275,7 @@ def _posterior(run: Run, tree: Any, more: dict[str, Any], arrays: dict[str, Arra
         make_draws,
         make_sample=lambda: sample,
         make_law=law,
+        linear_response=lambda name: arrays.get(f"linear response of {name}"),
         sample_stats=groups.get("sample_stats", {}),
         is_chain=is_chain,
         is_approximate=method.approximate if method else is_chain,
