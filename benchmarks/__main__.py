@@ -9,6 +9,7 @@ import tempfile
 import time
 import timeit
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -22,24 +23,43 @@ from pplkit.density.model import density_of
 from pplkit.graph.evaluators.machine import Worker
 from pplkit.methods.nutpie_chains import machine_for
 
-from . import glmmtmb, jags, problems
+from . import glmmtmb, jags, problems, stan
 from .applied import APPLIED
+from .interfaces import timings
 from .job import QUIET
 
 SMALL = ("regression", "logistic", "robust", "random_intercepts")
+GROWN = {
+    "scalars": 50,
+    "crossed": 50,
+    "poisson_groups": 1000,
+    "random_walk": 1000,
+    "smoothing": 1000,
+    "normal_groups": 10_000,
+}
 EXTRAS = Path(os.environ.get("EXTRAS_PYTHON", ".venv-extras/bin/python"))
+# Seconds: allowed for starting a process, and after which a peer is stopped and counted as done.
+IMPORTS, PATIENCE = 5, 90
 
 
-def job(*arguments, python=sys.executable, cache=None):
+def job(*arguments, python=sys.executable, cache=None, limit=None):
     """Run `benchmarks.job`, with the compile caches in `cache` if given."""
     caches = (
         {"PYTENSOR_FLAGS": f"base_compiledir={cache}", "NUMBA_CACHE_DIR": cache} if cache else {}
     )
     command = [python, "-m", "benchmarks.job", *map(str, arguments)]
-    done = subprocess.run(command, env=os.environ | caches, capture_output=True, text=True)
+    options = {"env": os.environ | caches, "timeout": limit and limit + IMPORTS}
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, **options)
+    except subprocess.TimeoutExpired:
+        return {"seconds": float(limit), "stopped": True}
     if done.returncode:
         sys.exit(done.stderr)
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def their_seconds(run):
+    return f"over {run['seconds']:.0f}" if run.get("stopped") else run["seconds"]
 
 
 def cold_and_warm(*arguments, **options):
@@ -104,6 +124,110 @@ def against(ours, theirs, names, python=sys.executable):
     row("geometric mean", "", "", "{:.1f}, {:.1f}".format(*gmean(ratios)), "")
 
 
+def applied():
+    """Applied models, from model to summary in a new process with full caches"""
+    header("Model", "Route", "`fit`, s", "`pm.sample`, s", "Ratio")
+    job("gibbs", "normal_gamma")
+    ratios = []
+    for name in APPLIED:
+        job("compile", f"applied.{name}")
+        ours, theirs = (job(x, f"applied.{name}", limit=PATIENCE) for x in ("summary", "sample"))
+        ratios.append(theirs["seconds"] / ours["seconds"])
+        row(name, ours.get("method"), ours["seconds"], their_seconds(theirs), ratios[-1])
+    row("geometric mean; least", "", "", "", f"{gmean(ratios):.1f}; {min(ratios):.1f}")
+
+
+def least_ess(fit, names):
+    """Of any element of those variables, by ArviZ's bulk ESS or by the importance weights."""
+    if not fit.source.is_chain:  # an exact fit counts as no more than the draws in its `idata`
+        return min(min(fit.source.effective_size(name).min(), fit.source.count) for name in names)
+    return least_bulk_ess(fit.idata["posterior"][name].values for name in names)
+
+
+def least_bulk_ess(arrays):
+    return min(np.min(array_stats.ess(x, chain_axis=0, draw_axis=1)) for x in arrays)
+
+
+def stanli():
+    """Effective draws of the slowest element a second, for the whole call in a warm process"""
+    if not find_spec("stanli"):
+        return print("Skipped: stanli is not installed (pip install stanli).")
+    header("Model", "`fit`: s, ESS", "stanli: s, ESS", "Ratio", "Means differ, sd")
+    ratios = []
+    for name in stan.PROGRAMS:
+        for _ in range(2):
+            model = APPLIED[name]()
+            start = time.perf_counter()
+            fit = pk.fit(model, **QUIET)
+            fit.summary()
+            middle = time.perf_counter()
+            theirs = stan.sample(name, model.simulated, fit.var_names)
+            seconds = middle - start, time.perf_counter() - middle
+        ess = least_ess(fit, theirs), least_bulk_ess(theirs.values())
+        ratios.append(ess[0] / seconds[0] / (ess[1] / seconds[1]))
+        gap = max(
+            np.max(np.abs(x.mean((0, 1)) - fit[k].mean()) / fit[k].std()) for k, x in theirs.items()
+        )
+        pairs = (f"{s:.2f}, {n:,.0f}" for s, n in zip(seconds, ess, strict=True))
+        row(name, *pairs, ratios[-1], f"{gap:.2f}")
+    row("geometric mean", "", "", gmean(ratios), "")
+
+
+def nuts():
+    """Effective draws a second from `nuts` and from nutpie on PyTensor's density, once compiled"""
+    header("Model", "Ours: s sampling, s in all, ESS", "nutpie: s, ESS", "Ratios (sampling, all)")
+    ratios = []
+    for name in APPLIED:
+        ours, theirs = (job(x, f"applied.{name}", limit=PATIENCE) for x in ("rate", "nutpie"))
+        if ours.get("stopped") or theirs.get("stopped"):
+            row(name, their_seconds(ours), their_seconds(theirs), "")
+            continue
+        seconds = np.array([ours["sampling"], ours["seconds"]])
+        ratios.append(ours["ess"] / seconds / (theirs["ess"] / theirs["seconds"]))
+        shown = (
+            f"{theirs['seconds']:.2f}, {theirs['ess']:,.0f}",
+            "{:.2g}, {:.2g}".format(*ratios[-1]),
+        )
+        row(name, "{:.2f}, {:.2f}, {:,.0f}".format(*seconds, ours["ess"]), *shown)
+    row("geometric mean", "", "", "{:.1f}, {:.1f}".format(*gmean(ratios)))
+
+
+def first_call():
+    """Seconds in a new process, first with no compiled kernel and then with one"""
+    header("Call", "First", "Later", "Extra")
+    for tool, name in (
+        ("summary", "grouped_counts"),
+        ("gibbs", "failure_rates"),
+        ("nuts", "robust"),
+    ):
+        first, later = (run["seconds"] for run in cold_and_warm(tool, name))
+        row(f"{tool.replace('summary', 'fit')} on {name}", first, later, first - later)
+
+
+def interfaces():
+    """Seconds for each call on counts in groups, with a shared random walk"""
+    header("Call", "8 groups, 240 rows", "200 groups, 6,000 rows")
+    small, large = timings(8), timings(200)
+    for call, seconds in small.items():
+        row(call, f"{seconds:.1f}", f"{large[call]:.1f}")
+
+
+def growth():
+    """`fit` and its summary in a new process, at one size and at ten times that"""
+    header("Model", "Sizes", "Route", "Seconds", "Ratio", "Peak megabytes")
+    for name, size in GROWN.items():
+        small, large = (job("summary", name, n) for n in (size, 10 * size))
+        seconds = small["seconds"], large["seconds"]
+        shown = "{:.1f}, {:.1f}".format(*seconds), seconds[1] / seconds[0]
+        row(name, f"{size:,}, {10 * size:,}", large["method"], *shown, f"{large['peak']:,.0f}")
+    ours = job("summary", "wide_logistic", 1000)
+    theirs = job("sample", "wide_logistic", 1000, limit=PATIENCE)
+    print(
+        f"\nLogistic, 1,000 coefficients and 5,000 rows: {ours['seconds']:.0f} s by "
+        f"{ours['method']}; pm.sample {their_seconds(theirs)} s."
+    )
+
+
 def latency():
     """Model to trusted answer in a new process"""
     against("fit", "pm.sample", SMALL)
@@ -121,11 +245,6 @@ def advi():
     against("advi", "pm.fit", SMALL[:3])
 
 
-def first_gibbs():
-    """The first Gibbs call in a new process"""
-    against("gibbs", "pm.sample", ("normal_gamma", "failure_rates", "random_intercepts"))
-
-
 def gibbs(sweeps=20_000):
     """Effective draws a second, as a multiple of JAGS's, on one core"""
     if not has_r("rjags"):
@@ -138,7 +257,7 @@ def gibbs(sweeps=20_000):
     ratios = []
     for name, (code, data, watch) in problems.JAGS.items():
         model = getattr(problems, name)()
-        their_seconds, theirs = jags.sample(
+        jags_seconds, theirs = jags.sample(
             code, data(model) | {"y": model.rvs_to_values[model["y"]].data}, watch, sweeps
         )
         for _ in range(2):
@@ -149,7 +268,7 @@ def gibbs(sweeps=20_000):
             [fit.idata["posterior"][v].values.reshape(4, sweeps, -1) for v in watch], axis=2
         )
         our_ess, their_ess = (array_stats.ess(np.moveaxis(x, 2, 0)).min() for x in (ours, theirs))
-        ratios.append(our_ess / their_ess * their_seconds / np.array([fit.seconds["run"], seconds]))
+        ratios.append(our_ess / their_ess * jags_seconds / np.array([fit.seconds["run"], seconds]))
         row(
             name,
             *ratios[-1],
@@ -216,20 +335,6 @@ def other():
     )
     found = job("refit", "logistic")
     compared("Refit after `set_data` against the first fit", found["again"], found["seconds"])
-    for cache, a, b in zip(
-        ("empty", "full"),
-        *(cold_and_warm(tool, "grouped_counts") for tool in ("fit", "pm.sample")),
-        strict=True,
-    ):
-        work = (
-            f"`fit` ending in {a['method']} against `pm.sample`, per 1,000 effective draws, "
-            f"{cache} cache"
-        )
-        compared(work, *(1000 * run["seconds"] / run["ess"] for run in (a, b)))
-    compared(
-        "`fit` against `pm.sample`, logistic with 100,000 rows",
-        *(job(tool, "logistic", 100_000, 20)["seconds"] for tool in ("fit", "pm.sample")),
-    )
 
 
 def scale():
@@ -264,7 +369,22 @@ def scale():
 
 BENCHMARKS = {
     f.__name__: f
-    for f in (latency, gradients, gibbs, laplace, nested, advi, first_gibbs, other, scale)
+    for f in (
+        applied,
+        latency,
+        first_call,
+        stanli,
+        nuts,
+        gibbs,
+        nested,
+        laplace,
+        advi,
+        gradients,
+        other,
+        growth,
+        scale,
+        interfaces,
+    )
 }
 
 if not set(sys.argv[1:]) <= set(BENCHMARKS):

@@ -53,6 +53,23 @@ TO_A_SUMMARY = {
 }
 
 
+def rate(tool, model):
+    """Of NUTS, with 4 × (500 + 500) draws, once its imports and compiling are done."""
+    import arviz as az
+    import nutpie
+
+    if tool == "nutpie":
+        compiled, start = nutpie.compile_pymc_model(model), time.perf_counter()
+        idata = nutpie.sample(compiled, draws=500, tune=500, chains=4, seed=1, progress_bar=False)
+        result = {"seconds": time.perf_counter() - start}
+    else:
+        fit = import_module("pplkit").nuts(model, draws=500, **QUIET)
+        idata = fit.idata
+        result = {"seconds": sum(fit.seconds.values()), "sampling": fit.seconds["run"]}
+    ess = az.ess(idata["posterior"].to_dataset()[[rv.name for rv in model.free_RVs]])
+    return result | {"ess": min(float(x.min()) for x in ess.values())}
+
+
 def refit(model):
     """Seconds for a second `fit`, on fewer rows."""
     import pymc as pm
@@ -76,8 +93,9 @@ def main(tool, problem, *sizes):
     before, start = peak_megabytes(), time.perf_counter()
     if tool in TO_A_SUMMARY:
         method = TO_A_SUMMARY[tool](model)
-        seconds, megabytes = time.perf_counter() - start, peak_megabytes() - before
-        return {"seconds": seconds, "megabytes": megabytes, "method": method}
+        return {"seconds": time.perf_counter() - start, "peak": peak_megabytes(), "method": method}
+    if tool in ("rate", "nutpie"):
+        return rate(tool, model)
     idata, fit = run("fit" if tool == "refit" else tool, model)
     result = {"seconds": time.perf_counter() - start, "megabytes": peak_megabytes() - before}
     names = [rv.name for rv in model.free_RVs]

@@ -68,20 +68,31 @@ def test_a_trace_too_large_is_refused_before_nutpie_aborts():
     assert "not enough memory" in past_the_memory
 
 
-def test_the_kernel_needs_no_folder_to_write_to(tmp_path):
-    """Numba may cache only in a folder that cannot be made, as root could write to any other."""
-    (tmp_path / "file").touch()
-    env = os.environ | {
-        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
-        "NUMBA_CACHE_DIR": str(tmp_path / "file" / "cache"),
-    }
+def gibbs_in_a_new_process(folder):
+    """Whether it imported Numba, with PyTensor's compiled code in that folder."""
     script = (
-        "import pymc as pm, pplkit as pk\n"
+        "import sys, pymc as pm, pplkit as pk\n"
         "with pm.Model():\n"
         "    pm.Logistic('x')\n"
-        "    assert pk.nuts(random_seed=1).trusted and pk.gibbs(random_seed=1).trusted"
+        "    assert pk.gibbs(random_seed=1).trusted\n"
+        "print('numba' in sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", script], env=env, check=True)
+    env = os.environ | {"PYTENSOR_FLAGS": f"base_compiledir={folder}"}
+    done = subprocess.run([sys.executable, "-c", script], env=env, check=True, capture_output=True)
+    return done.stdout.split()[-1] == b"True"
+
+
+def test_the_kernel_is_compiled_once_and_again_if_its_file_is_cut_short(tmp_path):
+    assert [gibbs_in_a_new_process(tmp_path) for _ in range(2)] == [True, False]
+    (file,) = tmp_path.glob("pplkit/sweep*")
+    file.write_bytes(file.read_bytes()[:100])
+    assert gibbs_in_a_new_process(tmp_path)
+
+
+def test_the_kernel_needs_no_folder_to_write_to(tmp_path):
+    """A file is in the folder's way, as root could write to any folder."""
+    (tmp_path / "pplkit").touch()
+    assert gibbs_in_a_new_process(tmp_path)
 
 
 @pytest.fixture

@@ -64,3 +64,13 @@ def test_one_bad_column_among_many_is_found(fault):
         if not check.passed
     }
     assert "x123" in failed[fault] if fault else not failed
+
+
+@pytest.mark.parametrize(("correlation", "passed"), [(0.5, True), (0.999, False)])
+def test_long_chains_are_thinned_only_where_that_changes_no_verdict(correlation, passed):
+    noise = np.random.default_rng(0).normal(size=(4, 50_000))
+    table = Table([signal.lfilter([1], [1, -correlation], noise).reshape(-1, 1)])
+    no = np.zeros(1, bool)
+    _, ess, error = mcmc_checks(table, 4, Columns(str, np.zeros(1), no, np.full(1, 2), no), "")
+    assert (error.passed, "at least" in ess.message) == (passed, passed)
+    assert ess.value < 1.5 * noise.size * (1 - correlation) / (1 + correlation)

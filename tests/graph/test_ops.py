@@ -8,7 +8,7 @@ from pplkit.graph.evaluators.program import Program
 from pplkit.graph.node import MissingRuleError, Op, const, symbol
 from pplkit.graph.ops import draws
 from pplkit.graph.ops import elementwise as fn
-from pplkit.graph.ops.matrices import cholesky
+from pplkit.graph.ops.matrices import cholesky, solve
 
 FUNCTIONS = {f.name: f for f in vars(fn).values() if isinstance(f, fn.Function)}
 AWKWARD = np.array([-40.3, -2.5, -0.3, 0, 1e-9, 0.7, 3.0, 30.0, 800.0, np.inf, -np.inf, np.nan])
@@ -92,3 +92,16 @@ def test_a_long_run_moves_to_the_kernel_with_the_same_work_and_values():
     assert "machine" in vars(program)
     assert program.work == work
     np.testing.assert_allclose(last, first, rtol=1e-14)
+
+
+def test_what_points_share_and_their_noise_are_worked_out_apart():
+    n, rng = 60, np.random.default_rng(0)
+    scale, x, base = symbol("scale", 1), symbol("x", n), np.eye(n) + 0.5
+    lower = cholesky(scale * base.ravel(), 1, n)
+    points, right = rng.normal(size=(2000, n)), np.linalg.inv(np.linalg.cholesky(4 * base))
+    program = Program([scale, x], [(solve(lower, x, (1, n, 1)), n)])
+    for scales in (np.full((1, 1), 4.0), np.full((2000, 1), 4.0)):
+        np.testing.assert_allclose(program(scales, points)[0], points @ right.T, atol=1e-12)
+    noisy = Program([scale], [(solve(lower, draws.standard_normal(n), (1, n, 1)), n)])
+    z = noisy(np.full((2000, 1), 4.0), rng=rng)[0] @ np.linalg.inv(right).T
+    assert np.abs(np.cov(z.T) - np.eye(n)).max() < 6 * np.sqrt(2 / 2000)

@@ -2,8 +2,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pplkit.graph.derivatives import gradient
 from pplkit.graph.evaluators.program import Program
 from pplkit.graph.node import const, symbol
+from pplkit.graph.ops.linear import total
 from pplkit.structure.elimination import Factorisation, Precision
 from pplkit.structure.roots import covariances
 
@@ -34,3 +36,21 @@ def test_sparse_factorisation_is_numpys_dense_one(dim, share, hubs, seed):
     np.testing.assert_allclose(log_det[0], np.linalg.slogdet(matrix)[1], atol=1e-12)
     np.testing.assert_allclose(entries[0], inverse.ravel()[keys], atol=1e-12)
     np.testing.assert_allclose(root.T @ root, inverse, atol=1e-12)
+
+
+@given(st.integers(3, 30), st.sampled_from([0.05, 0.2]), st.integers(0, 99))
+def test_both_evaluators_give_two_derivatives_of_a_factorisation(dim, share, seed):
+    """Of log det Q - b'Q⁻¹b along a line of matrices, which has them in closed form."""
+    rng = np.random.default_rng(seed)
+    present = np.tril(rng.random((dim, dim)) < share, -1) | np.eye(dim, k=-1, dtype=bool)
+    off, change = (x + x.T for x in rng.normal(size=(2, dim, dim)) * present)
+    matrix, b = off + np.diag(np.abs(off).sum(0) + 1), rng.normal(size=dim)
+    keys, t = np.flatnonzero(np.tril(matrix)), symbol("t", 1)
+    factors = Factorisation(Precision(dim, keys, t * change.ravel()[keys] + matrix.ravel()[keys]))
+    value = factors.log_determinant - total(factors.solve(const(b)) * b, dim)
+    (first,) = gradient([(value, const(1))], [t])
+    program = Program([t], [(first, 1), (gradient([(first, const(1))], [t])[0], 1)])
+    step, x = np.linalg.solve(matrix, change), np.linalg.solve(matrix, b)
+    right = np.trace(step) + x @ change @ x, -np.trace(step @ step) - 2 * x @ change @ step @ x
+    for run in (program.on_numpy, program.on_kernel):
+        np.testing.assert_allclose(np.ravel(run([np.zeros((1, 1))], 1)), right, atol=1e-10)
