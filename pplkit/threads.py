@@ -1,10 +1,11 @@
 """Share work among the cores, and leave the process's settings as they were."""
 
+import gc
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache
 from threading import Lock, get_ident
 from typing import cast
@@ -25,24 +26,40 @@ def _controller() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-_lock, _users, _limit = Lock(), set[object](), ExitStack()
+class _Setting:
+    """Of the whole process. Of calls that overlap, the first sets it and the last undoes it."""
+
+    def __init__(self, change: Callable[[], AbstractContextManager[object]]) -> None:
+        self._change, self._lock, self._users, self._undo = change, Lock(), 0, ExitStack()
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._undo.enter_context(self._change())
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._undo.close()
 
 
 @contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """The setting is global, so of fits that overlap, the first sets it and the last undoes it."""
-    user = object()
-    with _lock:
-        if not _users:
-            _limit.enter_context(_controller().limit(limits=1, user_api="blas"))
-        _users.add(user)
+def _young_collections_only() -> Iterator[None]:
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 2**30)
     try:
         yield
     finally:
-        with _lock:
-            _users.remove(user)
-            if not _users:
-                _limit.close()
+        gc.set_threshold(*thresholds)
+
+
+one_blas_thread = _Setting(lambda: _controller().limit(limits=1, user_api="blas"))
+# PyTensor and Numba make so many objects that full collections would take a fifth of their time.
+no_full_collection = _Setting(_young_collections_only)
 
 
 class _ThisThread:

@@ -1,6 +1,5 @@
 """What is asked of PyTensor itself: its rewrites, and functions that run its graphs."""
 
-import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
@@ -25,7 +24,7 @@ from pytensor.scalar import Add, Cast, Log1mexp, Mul, Softplus
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
 from pplkit.clock import check_time, time_left
-from pplkit.threads import no_warnings
+from pplkit.threads import no_full_collection, no_warnings
 
 # PyMC's own rewrites, less those that serve only a compiler. Stabilising a logistic that is written
 # by hand takes "specialize" as well as "stabilize".
@@ -53,19 +52,8 @@ def in_pytensor() -> Iterator[None]:
     PyTensor and PyMC change global flags and warning filters as they work, and restore them in the
     wrong order if two threads overlap. So threads take turns.
     """
-    with _lock, pytensor.config.change_flags(cxx=""), no_warnings(), _no_full_collection():
+    with _lock, pytensor.config.change_flags(cxx=""), no_warnings(), no_full_collection():
         yield
-
-
-@contextmanager
-def _no_full_collection() -> Iterator[None]:
-    """Each would look through all the graphs built so far, for a third of the time."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(*thresholds[:2], 2**30)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def is_pytensors(op: Any) -> bool:

@@ -93,6 +93,74 @@ def _fortran(header: Array, table: int) -> None:
     # fmt: on
 
 
+@inner(fastmath=_REORDER)
+def _sparse(m: Array, ints: Array, row: Array) -> None:
+    kind, out, n, a, b, c = np.int64(row[0]), row[1], row[2], row[3], row[4], row[5]
+    if kind == op.SPARSE:  # row pointers at a, columns at b, values at c
+        for i in range(n):
+            x = 0.0
+            for k in range(np.uint64(ints[a + i]), np.uint64(ints[a + i + ONE])):
+                x += m[c + k] * m[ints[b + k]]
+            m[out + i] = x
+    elif kind == op.ACCUMULATE:  # c entries, with their rows and columns at a and values at b
+        for i in range(n):
+            m[out + i] = 0.0
+        for k in range(c):
+            m[out + ints[a + k + k]] += m[b + k] * m[ints[a + k + k + ONE]]
+    elif kind == op.SUBSTITUTE:  # with the weights at b; backwards if c
+        for i in range(n):
+            k = n - ONE - i if c else i
+            m[out + ints[a + k + k + c]] -= m[b + k] * m[out + ints[a + k + k + ONE - c]]
+    elif kind == op.ELIMINATE:
+        for i in range(n):
+            k = a + FOUR * i
+            ratio = m[out + ints[k + TWO]] / m[out + ints[k + THREE]]
+            m[out + ints[k]] -= m[out + ints[k + ONE]] * ratio
+    elif kind == op.PULL_BACK:  # through ELIMINATE, whose result is at b
+        for i in range(n):
+            k = a + FOUR * (n - ONE - i)
+            left, right, pivot = ints[k + ONE], ints[k + TWO], ints[k + THREE]
+            x = m[out + ints[k]] / m[b + pivot]
+            m[out + left] -= x * m[b + right]
+            m[out + right] -= x * m[b + left]
+            m[out + pivot] += x * m[b + left] * (m[b + right] / m[b + pivot])
+
+
+@inner(fastmath=_REORDER)
+def _choose(m: Array, row: Array) -> None:
+    """The instructions that compare, or go by a value."""
+    kind, out, n, a, b, c = np.int64(row[0]), row[1], row[2], row[3], row[4], row[5]
+    if kind == op.CHAIN:
+        d = row[6]
+        if c and d:
+            for i in range(n):
+                x, y = m[a + i], m[b + i]
+                m[out + i] = 0.0 if (x == 0) | (y == 0) else x * y
+        else:
+            for i in range(n):
+                x, y = m[a + i * c], m[b + i * d]
+                m[out + i] = 0.0 if (x == 0) | (y == 0) else x * y
+    elif kind == op.LESS or kind == op.LESS_EQUAL or kind == op.EQUAL:
+        d, below, level = row[6], kind != op.EQUAL, kind != op.LESS
+        for i in range(n):
+            x, y = m[a + i * c], m[b + i * d]
+            m[out + i] = 1.0 if (below & (x < y)) | (level & (x == y)) else 0.0
+    elif kind == op.SWITCH:  # the strides of the test a, and of b and c, are the bits of d
+        d = row[6]
+        e, f, g = d & ONE, (d >> ONE) & ONE, d >> ONE >> ONE
+        for i in range(n):
+            x, y = m[b + i * f], m[c + i * g]
+            m[out + i] = x if m[a + i * e] != 0 else y
+    elif kind == op.TAKE:  # from c elements at a, by the index at b
+        for i in range(n):
+            m[out + i] = m[a + (min(np.uint64(m[b + i]), c - ONE) if m[b + i] > 0 else ZERO)]
+    elif kind == op.SCATTER:  # c elements at a, by the index at b
+        for i in range(n):
+            m[out + i] = 0.0
+        for i in range(c):
+            m[out + (min(np.uint64(m[b + i]), n - ONE) if m[b + i] > 0 else ZERO)] += m[a + i]
+
+
 @exported(types.int64(types.uint64, types.uint64), fastmath=_REORDER)
 def compute(address: int, start: int) -> np.int64:
     """Run from instruction `start` up to the first that is not arithmetic, and return its place."""
@@ -148,63 +216,10 @@ def compute(address: int, start: int) -> np.int64:
         elif kind == op.LOG:
             for i in range(n):
                 m[out + i] = math.log(m[a + i])
-        elif kind == op.SPARSE:  # row pointers at a, columns at b, values at c
-            for i in range(n):
-                x = 0.0
-                for k in range(np.uint64(ints[a + i]), np.uint64(ints[a + i + ONE])):
-                    x += m[c + k] * m[ints[b + k]]
-                m[out + i] = x
-        elif kind == op.ACCUMULATE:  # c entries, with their rows and columns at a and values at b
-            for i in range(n):
-                m[out + i] = 0.0
-            for k in range(c):
-                m[out + ints[a + k + k]] += m[b + k] * m[ints[a + k + k + ONE]]
-        elif kind == op.SUBSTITUTE:  # with the weights at b; backwards if c
-            for i in range(n):
-                k = n - ONE - i if c else i
-                m[out + ints[a + k + k + c]] -= m[b + k] * m[out + ints[a + k + k + ONE - c]]
-        elif kind == op.ELIMINATE:
-            for i in range(n):
-                k = a + FOUR * i
-                ratio = m[out + ints[k + TWO]] / m[out + ints[k + THREE]]
-                m[out + ints[k]] -= m[out + ints[k + ONE]] * ratio
-        elif kind == op.PULL_BACK:  # through ELIMINATE, whose result is at b
-            for i in range(n):
-                k = a + FOUR * (n - ONE - i)
-                left, right, pivot = ints[k + ONE], ints[k + TWO], ints[k + THREE]
-                x = m[out + ints[k]] / m[b + pivot]
-                m[out + left] -= x * m[b + right]
-                m[out + right] -= x * m[b + left]
-                m[out + pivot] += x * m[b + left] * (m[b + right] / m[b + pivot])
-        elif kind == op.CHAIN:
-            d = row[6]
-            if c and d:
-                for i in range(n):
-                    x, y = m[a + i], m[b + i]
-                    m[out + i] = 0.0 if (x == 0) | (y == 0) else x * y
-            else:
-                for i in range(n):
-                    x, y = m[a + i * c], m[b + i * d]
-                    m[out + i] = 0.0 if (x == 0) | (y == 0) else x * y
-        elif kind == op.LESS or kind == op.LESS_EQUAL or kind == op.EQUAL:
-            d, below, level = row[6], kind != op.EQUAL, kind != op.LESS
-            for i in range(n):
-                x, y = m[a + i * c], m[b + i * d]
-                m[out + i] = 1.0 if (below & (x < y)) | (level & (x == y)) else 0.0
-        elif kind == op.SWITCH:  # the strides of the test a, and of b and c, are the bits of d
-            d = row[6]
-            e, f, g = d & ONE, (d >> ONE) & ONE, d >> ONE >> ONE
-            for i in range(n):
-                x, y = m[b + i * f], m[c + i * g]
-                m[out + i] = x if m[a + i * e] != 0 else y
-        elif kind == op.TAKE:  # from c elements at a, by the index at b
-            for i in range(n):
-                m[out + i] = m[a + (min(np.uint64(m[b + i]), c - ONE) if m[b + i] > 0 else ZERO)]
-        elif kind == op.SCATTER:  # c elements at a, by the index at b
-            for i in range(n):
-                m[out + i] = 0.0
-            for i in range(c):
-                m[out + (min(np.uint64(m[b + i]), n - ONE) if m[b + i] > 0 else ZERO)] += m[a + i]
+        elif kind == op.SPARSE or op.ACCUMULATE <= kind <= op.PULL_BACK:
+            _sparse(m, ints, row)
+        elif op.CHAIN <= kind <= op.SCATTER:
+            _choose(m, row)
         elif kind == op.MATMUL:  # here and in the next two, a stack of n matrices
             d, e = row[6], row[7]
             for i in range(n):

@@ -19,6 +19,7 @@ import pytensor
 
 from pplkit.clock import wait_for
 from pplkit.files import replace_files
+from pplkit.threads import no_full_collection
 
 # Numba's code names these to report an exception, which the kernels never raise.
 _NEVER_CALLED = (
@@ -89,7 +90,8 @@ def _object_code(module: str, machine: str) -> dict[str, tuple[str, bytes]]:
     path = Path(pytensor.config.base_compiledir, "pplkit", f"{module}-{key:08x}.pickle")
     with suppress(OSError, EOFError, pickle.UnpicklingError):
         return pickle.loads(path.read_bytes())
-    codes = import_module(f"{__package__}.jit").object_code(module)
+    with no_full_collection():
+        codes = import_module(f"{__package__}.jit").object_code(module)
     with suppress(OSError):  # nothing can be written, so each process compiles anew
         replace_files({path: pickle.dumps(codes)})
     return codes

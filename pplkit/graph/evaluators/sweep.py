@@ -13,8 +13,6 @@ ONE, _BYTES, _ROW_BYTES = np.uint64(1), np.uint64(8), np.uint64(8 * op.FIELDS)
 _STEPPING_LEFT, _STEPPING_RIGHT, _SHRINKING, _GIVING_UP, _DONE = range(5)
 # The most widths by which a slice's interval grows.
 _MAX_STEPS = 20
-# A log weight this far below the greatest changes no digit of their sum.
-_NEGLIGIBLE = -37
 # While tuning, a width keeps this share of itself at each step, and settles at this many jumps.
 _KEPT, _JUMPS = 0.9, 4.0
 # An interval this narrow, relative to its place, has shrunk to nothing.
@@ -27,19 +25,15 @@ def _uniform(header: Array) -> float:
 
 
 @inner()
-def _category(m: Array, logits: int, stride: int, count: int, uniform: float) -> float:
-    """Draw from log weights, which are overwritten."""
-    top, total = -np.inf, 0.0
+def _category(m: Array, weights: int, stride: int, count: int, uniform: float) -> float:
+    """Draw from weights, which are overwritten. NaN counts as none."""
+    total = 0.0
     for k in range(count):
-        if m[logits + k * stride] > top:
-            top = m[logits + k * stride]
-    for k in range(count):
-        gap = m[logits + k * stride] - top
-        total += 1.0 if gap == 0 else math.exp(gap) if gap > _NEGLIGIBLE else 0.0
-        m[logits + k * stride] = total
+        total += m[weights + k * stride] if m[weights + k * stride] > 0 else 0.0
+        m[weights + k * stride] = total
     chosen = 0.0
     for k in range(count - ONE):
-        chosen += m[logits + k * stride] <= uniform * total
+        chosen += m[weights + k * stride] <= uniform * total
     return chosen
 
 

@@ -19,6 +19,9 @@ from pplkit.numerics.arrays import TINY, Array
 if TYPE_CHECKING:
     from pplkit.graph.evaluators.assembler import Assembler, Slot
 
+# A log weight this far below the greatest changes no digit of their sum.
+_NEGLIGIBLE = -700.0
+
 
 class Random(Op):
     """Its NumPy function takes a generator and a number of rows after the arguments."""
@@ -99,9 +102,14 @@ class _Category(Random):
         return (below < marks[:, None]).sum(axis=1).astype(float)
 
     def emit(self, node: Node, assembler: Assembler, *args: Slot) -> Slot:
-        logits = assembler.scratch(args[0].size)  # the draw overwrites them
-        assembler.copy(args[0], logits)
-        return assembler.apply(self.opcode, node.size, logits, logits.size // node.size)
+        top: Any = args[0]
+        while (rows := top.size // node.size) > 1:
+            half = np.arange((rows + 1) // 2 * node.size)
+            top = np.fmax(top.at(half), top.at(half + top.size - half.size))
+        count = args[0].size // node.size
+        gaps = args[0] - (top if node.size == 1 else assembler.joined([top] * count))
+        weights = np.exp(np.maximum(gaps, _NEGLIGIBLE))  # further down, exp is slow
+        return assembler.apply(self.opcode, node.size, weights, count)
 
 
 standard_normal, standard_gamma, category = _Normal(), _Gamma(), _Category()
