@@ -58,7 +58,7 @@ def _young_collections_only() -> Iterator[None]:
 
 
 one_blas_thread = _Setting(lambda: _controller().limit(limits=1, user_api="blas"))
-# PyTensor and Numba make so many objects that full collections would take a fifth of their time.
+# PyTensor makes so many objects that full collections would take a fifth of its time.
 no_full_collection = _Setting(_young_collections_only)
 
 

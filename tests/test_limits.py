@@ -69,30 +69,32 @@ def test_a_trace_too_large_is_refused_before_nutpie_aborts():
 
 
 def gibbs_in_a_new_process(folder):
-    """Whether it imported Numba, with PyTensor's compiled code in that folder."""
+    """With PyTensor's compiled code in that folder."""
     script = (
         "import sys, pymc as pm, pplkit as pk\n"
         "with pm.Model():\n"
         "    pm.Logistic('x')\n"
         "    assert pk.gibbs(random_seed=1).trusted\n"
-        "print('numba' in sys.modules)"
+        "assert 'numba' not in sys.modules"
     )
     env = os.environ | {"PYTENSOR_FLAGS": f"base_compiledir={folder}"}
-    done = subprocess.run([sys.executable, "-c", script], env=env, check=True, capture_output=True)
-    return done.stdout.split()[-1] == b"True"
+    subprocess.run([sys.executable, "-c", script], env=env, check=True)
 
 
 def test_the_kernel_is_compiled_once_and_again_if_its_file_is_cut_short(tmp_path):
-    assert [gibbs_in_a_new_process(tmp_path) for _ in range(2)] == [True, False]
-    (file,) = tmp_path.glob("pplkit/sweep*")
-    file.write_bytes(file.read_bytes()[:100])
-    assert gibbs_in_a_new_process(tmp_path)
+    gibbs_in_a_new_process(tmp_path)
+    kernel, sweep = sorted(tmp_path.glob("pplkit/*"))
+    written = kernel.stat().st_mtime_ns
+    sweep.write_bytes(sweep.read_bytes()[:100])
+    gibbs_in_a_new_process(tmp_path)
+    assert kernel.stat().st_mtime_ns == written
+    assert sweep.stat().st_size > 100
 
 
 def test_the_kernel_needs_no_folder_to_write_to(tmp_path):
     """A file is in the folder's way, as root could write to any folder."""
     (tmp_path / "pplkit").touch()
-    assert gibbs_in_a_new_process(tmp_path)
+    gibbs_in_a_new_process(tmp_path)
 
 
 @pytest.fixture

@@ -68,7 +68,8 @@ def suits_turns(space: Reduced) -> bool:
     return target.work > _DEAR and MAX_SCALES < target.dim <= _MAX_TURNED
 
 
-def run_split(run: Run) -> Fit:
+def run_split(run: Run, patient: bool = False) -> Fit:
+    """It gives way to NUTS if it mixes poorly. If NUTS then fails, it is run again as `patient`."""
     space = reduced_of(run.density)
     require_room(_CHAINS * (run.draws or run.least_draws), run.sizes())
     run.clock.lap("compile")
@@ -76,7 +77,9 @@ def run_split(run: Run) -> Fit:
     run.clock.lap("compile")
     share = chains.tune()
     is_dear = chains.sweep.work > _NUTS_WORK * run.density.target.work * share
-    if not share >= (_POOR if is_dear else _HOPELESS):
+    if patient and not is_dear:
+        raise NotApplicableError("It had no reason to give way before.")
+    if not share >= (_POOR if is_dear and not patient else _HOPELESS):
         raise SlowMixingError(f"{space.target.names(chains.watched)} mix too slowly.")
     least = max(1, round(_EFFECTIVE / share))
     chains.repeats = affordable(_FREE, chains.sweep.work, least, _IF_FREE * least)

@@ -4,14 +4,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from pplkit.density.model import Density
 from pplkit.geometry.bulk import has_wall, jumping
 from pplkit.methods import exact
 from pplkit.methods.nuts import run_nuts
 from pplkit.methods.registry import METHODS, Method
-from pplkit.methods.split import MAX_SCALES, suits_turns
+from pplkit.methods.split import MAX_SCALES, run_split, suits_turns
 from pplkit.structure.analysis import structure_of
 from pplkit.structure.effects import gaussian_effects
 from pplkit.structure.recentre import Recentred
@@ -67,7 +65,7 @@ def later_routes(density: Density) -> list[Route]:
     if density.discrete:
         return [*first, _named("gibbs")]
     if reduced.is_hierarchy:
-        if np.count_nonzero(~reduced.inner) <= MAX_SCALES:
+        if has_few_scales := int((~reduced.inner).sum()) <= MAX_SCALES:
             first.append(_named("split"))
         if isinstance(reduced.target, Recentred) and reduced.is_dear:
             tune, accept = _NUTS_SETTINGS[1]
@@ -75,6 +73,8 @@ def later_routes(density: Density) -> list[Route]:
             first.append(Route("nuts (as written)", _nuts(as_written=True)))
             name = f"nuts (as written, target_accept={accept})"
             first.append(Route(name, careful, _NEARLY))
+            patient = replace(METHODS["split"], work=partial(run_split, patient=True))
+            first += [Route("split (however slow)", patient)] * has_few_scales
     elif suits_turns(reduced):
         first.append(_named("split"))
     nuts = [

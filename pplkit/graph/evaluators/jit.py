@@ -1,5 +1,11 @@
-"""How the kernels are compiled, and the things they need that Numba lacks."""
+"""How the kernels are compiled, and the things they need that Numba lacks.
 
+Run with the name of one, it writes its pickled object code to standard output.
+"""
+
+import gc
+import pickle
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -59,3 +65,7 @@ def _caller(result: Any) -> Any:
 
 # These call the C function at an address with a tuple of arguments, for an integer or a double.
 call, call_for_double = _caller(types.int64), _caller(types.float64)
+
+if __name__ == "__main__":
+    gc.disable()  # the process is brief, and makes millions of objects
+    pickle.dump(object_code(sys.argv[1]), sys.stdout.buffer)

@@ -1,16 +1,19 @@
 """Load the compiled kernels, whose object code is kept in PyTensor's folder for compiled code.
 
-Numba's own cache would do, but importing Numba and reading that takes as long as a whole fit.
+Numba's own cache would do, but importing Numba and reading that takes as long as a whole fit. Each
+is compiled in a process of its own, since Numba compiles one function at a time.
 """
 
 import ctypes
+import os
 import pickle
+import subprocess
+import sys
 import zlib
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from threading import Thread
 from typing import Any
@@ -18,9 +21,12 @@ from typing import Any
 import pytensor
 
 from pplkit.clock import wait_for
+from pplkit.errors import PplkitError
 from pplkit.files import replace_files
-from pplkit.threads import no_full_collection
 
+_MODULES = "kernel", "sweep"
+# A higher level of optimisation takes longer, and the code is no quicker.
+_SETTINGS = {"NUMBA_DISABLE_JIT": "0", "NUMBA_OPT": "2"}
 # Numba's code names these to report an exception, which the kernels never raise.
 _NEVER_CALLED = (
     *("numba_do_raise", "numba_gil_ensure", "numba_gil_release"),
@@ -50,10 +56,16 @@ def _of_integers(address: int, count: int) -> Any:
 
 def compiled(module: str) -> dict[str, Compiled]:
     """The functions of "kernel" or "sweep". A budget need not wait for their first compile."""
-    future = _loading.setdefault(module, new := Future[dict[str, Compiled]]())
-    if future is new:
-        Thread(target=_load_into, args=(future, module)).start()
+    future = _start(module)
     return future.result() if future.done() else wait_for(future)
+
+
+def _start(module: str) -> Future[dict[str, Compiled]]:
+    if module not in _loading:
+        new = Future[dict[str, Compiled]]()
+        if _loading.setdefault(module, new) is new:
+            Thread(target=_load_into, args=(new, module)).start()
+    return _loading[module]
 
 
 def is_loaded(module: str) -> bool:
@@ -90,8 +102,13 @@ def _object_code(module: str, machine: str) -> dict[str, tuple[str, bytes]]:
     path = Path(pytensor.config.base_compiledir, "pplkit", f"{module}-{key:08x}.pickle")
     with suppress(OSError, EOFError, pickle.UnpicklingError):
         return pickle.loads(path.read_bytes())
-    with no_full_collection():
-        codes = import_module(f"{__package__}.jit").object_code(module)
+    for other in _MODULES:  # which is soon wanted too, and can be compiled on another core
+        _start(other)
+    command = [sys.executable, "-m", f"{__package__}.jit", module]
+    env = os.environ | _SETTINGS | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(command, env=env, capture_output=True)
+    if done.returncode:
+        raise PplkitError(f"Numba could not compile the {module}:\n{done.stderr.decode()}")
     with suppress(OSError):  # nothing can be written, so each process compiles anew
-        replace_files({path: pickle.dumps(codes)})
-    return codes
+        replace_files({path: done.stdout})
+    return pickle.loads(done.stdout)
