@@ -147,6 +147,9 @@ class _Chains:
         self._set(sweep.u, starts[:, inner] / np.maximum(sizes, 1))
         self._set(sweep.scales, starts[:, ~inner])
         self._set(sweep.sd, 1.0)
+        if not law:  # a turn of no length, as there is no jump to find the density at the start
+            self._set(sweep.logp, -np.inf)
+            advance(self.chains, 1, record=False)
         self._set(sweep.step, QUARTER / 4)
         self._set(sweep.reach, 1.0)
         self.law, self.repeats, self._paths = law, 1, list[Array]()
@@ -173,9 +176,9 @@ class _Chains:
             for slot, values in zip(sweep.law, parts, strict=True):
                 self._set(slot, values)
             self._set(sweep.z, law.standardised(self._get(sweep.scales)))
+            self._set(sweep.logp, -np.inf)
         for slot in (sweep.reach, sweep.pace, sweep.jumps, sweep.repeats):
             self._set(slot, 0.0)
-        self._set(sweep.logp, -np.inf)
         self._set(sweep.step, step)
         advance(self.chains, 1, record=False)
         turn = steps_for(step) * sweep.step_work

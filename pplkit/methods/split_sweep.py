@@ -46,8 +46,9 @@ def steps_for(step: Any) -> Any:
 
 
 class SplitSweep(Sweep):
-    """It records every coordinate, of which `inner` marks the effects; the log density; and whether
-    a turn diverged.
+    """It records the coordinates, the log density and whether a turn diverged.
+
+    `inner` marks the effects among the coordinates.
 
     A chain's settings and position are in the slots that are its attributes. It moves to the `z`
     and `u` there in one sweep, if its `reach` is zero and its `logp` minus infinity.

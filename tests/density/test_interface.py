@@ -50,6 +50,8 @@ def test_holding_gives_the_conditional(pair):
 def test_nuts_in_standardised_coordinates(pair):
     standard = Standardised(pair[0], Normal(MEAN, np.linalg.cholesky(COV)))
     np.testing.assert_allclose(standard.precision(np.ones(3)), np.eye(3), atol=1e-8)
-    z, _ = sample_chains(machine_for(standard), [np.ones((1, 3))] * 2, [1, 2], 500, 200, 0.8)
+    z, _ = sample_chains(
+        machine_for(standard), [np.ones((1, 3))] * 2, [1, 2], 500, 200, target_accept=0.8
+    )
     assert np.abs(z.mean(axis=(0, 1))).max() < 4 / np.sqrt(500)  # at least 500 effective draws
     assert np.abs(z.std(axis=(0, 1)) - 1).max() < 4 / np.sqrt(500)

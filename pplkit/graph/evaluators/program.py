@@ -92,9 +92,8 @@ class Program:
             args = tuple(arg[:1] if (arg == arg[:1]).all() else arg for arg in args)
         is_shared = tuple(len(arg) < rows for arg in args)
         if any(is_shared) and (stages := self._stages(is_shared)):
-            return stages[1](
-                *stages[0](*compress(args, is_shared), rows=1), *args, rng=rng, rows=rows
-            )
+            common = stages[0](*compress(args, is_shared), rows=1)
+            return stages[1](*common, *args, rng=rng, rows=rows)
         saved = self._saving(rows)
         self._unpaid -= max(saved, 0)
         with one_blas_thread() if self._has_small_matrices else nullcontext():
@@ -120,9 +119,8 @@ class Program:
         is_dear = self.work > _WORTH_A_STAGE + _NOISE_WORK * sum(node.size for node in draws)
         if not (draws and is_dear) or any(node.args for node in draws):
             return None
-        return Program([], [(x, x.size) for x in draws]), Program(
-            [*draws, *self.inputs], self.outputs
-        )
+        noise = Program([], [(x, x.size) for x in draws])
+        return noise, Program([*draws, *self.inputs], self.outputs)
 
     @cached
     def _stages(self, is_shared: tuple[bool, ...]) -> "tuple[Program, Program] | None":
@@ -161,20 +159,22 @@ class Program:
 
     def on_kernel(self, args: Sequence[Array], rows: int) -> list[Array]:
         sizes, machine = [size for _, size in self.outputs], self.machine
-        points = np.empty((rows, sum(x.size for x in self.inputs)))
-        for part, arg in zip(split(points, [x.size for x in self.inputs]), args, strict=True):
-            part[:] = arg
+        widths = [x.size for x in self.inputs]
         out = np.empty((rows, sum(sizes)))
         seconds = max(self._steps, 1) * _INSTRUCTION + self.work * _ELEMENT
         parallel = rows * seconds > _PARALLEL
-        chunk = max(1, min(int(_SPELL / seconds), -(-rows // cores()) if parallel else rows))
+        most = min(int(_SPELL / seconds), _LARGEST_CHUNK // max(sum(widths), 1))
+        chunk = max(1, min(most, -(-rows // cores()) if parallel else rows))
 
         def fill(part: slice) -> None:
+            points = np.empty((part.stop - part.start, sum(widths)))
+            for place, arg in zip(split(points, widths), args, strict=True):
+                place[:] = arg if len(arg) == 1 else arg[part]
             try:
                 worker = self._idle.pop()
             except IndexError:
                 worker = Worker(machine)
-            worker.fill(points[part], out[part])
+            worker.fill(points, out[part])
             if machine.memory.size < _KEPT and not machine.callbacks:
                 self._idle.append(worker)
 
