@@ -35,7 +35,8 @@ _CALL, _INSTRUCTION, _ELEMENT, _LOAD, _ASSEMBLE = 1.5e-6, 6e-9, 5e-10, 0.05, 2e-
 # The seconds that the kernel saves: for an element's temporary, for moving an element, and for an
 # entry of a dense matrix, which it reads again for each point.
 _TEMPORARY, _MOVE, _ENTRY = 1.5e-10, 1e-9, -1.5e-10
-# A worker with less memory than this, in numbers, is kept for the next call.
+# A worker with less memory than this, in numbers, is kept for the next call. A program that
+# computes more stays on NumPy, which frees each vector after its last use.
 _KEPT = 2**22
 # The work shared by all the points that repays doing it apart.
 _WORTH_A_STAGE = 2e4
@@ -76,6 +77,7 @@ class Program:
         widest = max([1, *(node.size for node in computed)])
         self._chunk = max(1, _CHUNK // widest, min(_SHARING, _LARGEST_CHUNK // widest))
         self._gain = sum(map(_kernel_gain, computed)) - _INSTRUCTION * self._steps
+        self._is_huge = sum(node.size for node in computed) > _KEPT
         self._has_small_matrices = any(node.op.wants_one_thread for node in computed)
         self._idle: list[Worker] = []
         self._unpaid = _LOAD + _ASSEMBLE * len(computed)
@@ -137,7 +139,7 @@ class Program:
 
     def _saving(self, rows: int) -> float:
         """The seconds that the kernel would save."""
-        if not (self._is_pure and self.inputs and self.outputs):
+        if self._is_huge or not (self._is_pure and self.inputs and self.outputs):
             return 0.0
         return np.ceil(rows / self._chunk) * self._steps * _CALL + rows * self._gain
 
