@@ -39,7 +39,7 @@ GROWN = {
 }
 EXTRAS = Path(os.environ.get("EXTRAS_PYTHON", ".venv-extras/bin/python"))
 # Seconds: allowed for starting a process, and after which a peer is stopped and counted as done.
-IMPORTS, PATIENCE = 5, 90
+IMPORTS, PATIENCE = 5, 60
 
 
 def job(*arguments, python=sys.executable, cache=None, limit=None):

@@ -2,5 +2,12 @@
 
 import lazy_loader
 
+from pplkit.garbage import older_objects_set_aside as _set_aside
+
 # The public names are listed in __init__.pyi, and each is imported when it is first used.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_imported, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+
+def __getattr__(name: str) -> object:
+    with _set_aside(f"import {name}"):
+        return _imported(name)

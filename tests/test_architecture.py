@@ -21,6 +21,7 @@ LAYERS = [
     "files",
     "threads",
     "cache",
+    "garbage",
     "clock",
     "errors",
 ]

@@ -151,3 +151,18 @@ def test_threads_leave_the_process_as_it_was():
         with ThreadPoolExecutor(3) as pool:
             assert all(pool.map(fit, range(12)))
         assert settings() == before
+
+
+def test_the_garbage_collector_is_left_as_it_was():
+    script = (
+        "import gc, pymc as pm, pplkit as pk\n"
+        "before = gc.get_threshold()\n"
+        "with pm.Model():\n"
+        "    pm.Logistic('x')\n"
+        "    pk.fit()\n"
+        "    assert gc.get_threshold() == before and gc.get_freeze_count() < 5000\n"
+        "    gc.freeze()\n"
+        "    pk.exact()\n"
+        "    assert gc.get_freeze_count() > 5000"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -164,9 +164,8 @@ def _mode(target: Marginalised) -> Normal:
         return Normal(target.start, np.empty((0, 0)))
     frame = Normal(target.start, np.ones(target.dim))
     near = climb_from(target, target.start[None], frame, *_CLIMB)  # as each Hessian is dear
-    require_mode(
-        target, peak := find_peak(target, near.points[0] if near.converged[0] else target.start)
-    )
+    start = near.points[0] if near.converged[0] else target.start
+    require_mode(target, peak := find_peak(target, start))
     return peak.normal
 
 

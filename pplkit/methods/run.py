@@ -27,6 +27,7 @@ from pplkit.errors import (
     TooLargeError,
     UntrustedFitWarning,
 )
+from pplkit.garbage import older_objects_set_aside
 from pplkit.geometry.bulk import about_start
 from pplkit.methods.tilting import Tilted
 from pplkit.numerics.arrays import Array, evenly
@@ -263,7 +264,7 @@ def _compare_about_start(density: Density) -> None:
 
 def named_method(name: str, progressbar: bool, work: Callable[[Run], Fit], run: Run) -> Fit:
     """Run a method that the user asked for by name: show progress, and warn once if untrusted."""
-    with progress(name, progressbar):
+    with progress(name, progressbar), older_objects_set_aside(name):
         fit = with_fallback(work, run)
     if not fit.trusted:
         warnings.warn(f"{name}: {fit.verdict}", UntrustedFitWarning, stacklevel=3)

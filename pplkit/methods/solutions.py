@@ -86,20 +86,24 @@ class Solution(ABC):
         self, outputs: list[tuple[Node, int]], build: Callable[..., tuple[Any, dict[str, Array]]]
     ) -> Law | None:
         """The law whose distribution and arguments `build` gives from the outputs' values."""
-        fixed = not any(node.sources for node, _ in outputs)
         width = sum(size for _, size in outputs)
+
+        def over(points: Array, weights: Array) -> Law | None:
+            if len(points) * width > _MAX_MIXTURE:
+                return None
+            distribution, arguments = build(*self.collapsed.evaluate(outputs, points))
+            if len(points) == 1:
+                return Named(distribution, **arguments)
+            return Mixed(distribution, weights, **arguments)
+
+        if not any(node.sources for node, _ in outputs):
+            return over(self.points[:1], np.ones(1))
         work = work_of(node for node, _ in outputs) + _COMPONENT_WORK * width
-        is_large = len(self.points) * work > _QUICK_MIXTURE
-        points, weights = self._fewer if is_large else (self.points, self.weights)
-        points = points[:1] if fixed else points
-        if len(points) * width > _MAX_MIXTURE:
-            return None
-        distribution, arguments = build(*self.collapsed.evaluate(outputs, points))
-        return (
-            Named(distribution, **arguments)
-            if len(points) == 1
-            else Mixed(distribution, weights, **arguments)
-        )
+        if len(self.points) > 1 and len(self.points) * work > _QUICK_MIXTURE:
+            law = over(*self._fewer)
+            if isinstance(law, Mixed) and law.overlaps:
+                return law
+        return over(self.points, self.weights)
 
     def normal_law(self, mean: Node, variance: Node, size: int) -> Law | None:
         return self.mixture(

@@ -132,15 +132,26 @@ class Mixed(_FromScipy):
         return self._moments
 
     @cached_property
-    def _moments(self) -> tuple[Array, Array]:
+    def _parts(self) -> tuple[Array, Array, Array]:
+        """The mean, and the variances within and between the components."""
         if self.distribution.name == "norm":
             means, variances = self.arguments["loc"], self.arguments["scale"] ** 2
         else:
             means, variances = self.distribution.stats(**self.arguments)
         with np.errstate(invalid="ignore"):
             mean = self.weights @ means
-            variance = self.weights @ (variances + (means - mean) ** 2)
-        return or_infinite(mean), np.sqrt(or_infinite(variance))
+            return mean, self.weights @ variances, self.weights @ (means - mean) ** 2
+
+    @cached_property
+    def _moments(self) -> tuple[Array, Array]:
+        mean, within, between = self._parts
+        return or_infinite(mean), np.sqrt(or_infinite(within + between))
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether the components are wider than they are far apart, so that few leave no gaps."""
+        _, within, between = self._parts
+        return bool((within >= between).all())
 
     def ppf(self, q: Array, i: Array) -> Array:
         heaviest = {

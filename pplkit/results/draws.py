@@ -101,12 +101,10 @@ class Draws:
 
     def evaluate(self, nodes: Sequence[Node], size: int, rng: Any = None) -> list[Array]:
         """Functions of the variables, of that length. One that underflows is read in logs."""
-        if dear := [node for node in ancestry(nodes) if _is_dear(node)]:
-            cut, symbols = cut_at(nodes, dear)
-            return self._computed(
-                cut, size, rng, {x: self._kept(y) for x, y in zip(symbols, dear, strict=True)}
-            )
-        return self._computed(nodes, size, rng, {})
+        dear = [node for node in ancestry(nodes) if _is_dear(node)]
+        cut, symbols = cut_at(nodes, dear) if dear else (nodes, [])
+        known = dict(zip(symbols, map(self._kept, dear), strict=True))
+        return self._computed(cut, size, rng, known)
 
     @cached
     def _kept(self, node: Node) -> Array:

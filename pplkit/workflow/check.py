@@ -180,10 +180,8 @@ def run_check(run: Run, idata: Any, budget: float | None = DEFAULT_BUDGET) -> Fi
         )
         accuracy = [not_measured(why, "reparameterise the model, or allow more time")]
     else:
-        accuracy, vouched = (
-            _accuracy(run, values.columns(np.arange(values.width)), reference, counts),
-            reference.source.sample,
-        )
+        accuracy = _accuracy(run, values.columns(np.arange(values.width)), reference, counts)
+        vouched = reference.source.sample
     kept = {name: array.values for name, array in stats.items() if array.dims == ("chain", "draw")}
     posterior = run.posterior(
         counts, lambda *_: draws, sample_stats=kept, is_chain=True, is_approximate=True

@@ -14,6 +14,7 @@ import pymc as pm
 from pplkit import clock
 from pplkit.clock import progress
 from pplkit.errors import InputError, NotApplicableError, TimeBudgetError
+from pplkit.garbage import older_objects_set_aside
 from pplkit.graph.evaluators.program import kernel_is_due
 from pplkit.methods.registry import METHODS, NAMED
 from pplkit.methods.run import Names, Run, Seed
@@ -74,7 +75,11 @@ def fit(
     """
     if time_budget is not None and not (isinstance(time_budget, int | float) and time_budget > 0):
         raise InputError(f"time_budget must be a positive number of seconds; got {time_budget!r}.")
-    with progress("fit", progressbar), clock.time_budget(time_budget):
+    with (
+        progress("fit", progressbar),
+        clock.time_budget(time_budget),
+        older_objects_set_aside("fit"),
+    ):
         try:
             run = Run.of(model, random_seed, draws, var_names)
         except TimeBudgetError as error:

@@ -57,9 +57,8 @@ def _puts_off_exact(density: Density) -> bool:
 def later_routes(density: Density) -> list[Route]:
     """For a model that `exact` has no answer for."""
     reduced = reduced_of(density)
-    first = [_named("importance")] * reduced.suits_weights + [_named("exact")] * _puts_off_exact(
-        density
-    )
+    first = [_named("importance")] * reduced.suits_weights
+    first += [_named("exact")] * _puts_off_exact(density)
     if jumping(density):
         return [_named("gibbs")]
     if density.discrete:

@@ -65,6 +65,16 @@ def test_marginals_of_thousands_of_groups_from_a_subgrid():
     np.testing.assert_allclose(fit["u"].cdf(0.5), right, atol=1e-7)
 
 
+def test_a_mixture_of_narrow_components_keeps_the_whole_grid():
+    """The effects follow their mean almost exactly, so a subgrid would leave steps in their cdf."""
+    with pm.Model():
+        pm.Normal("u", pm.Logistic("mean"), 0.2, shape=3000)
+        fit = pk.exact(**QUIET)
+    x, z = np.linspace(-3, 3, 13), stats.norm.ppf((np.arange(2000) + 0.5) / 2000)
+    right = special.expit(x[:, None] - 0.2 * z).mean(axis=1)
+    np.testing.assert_allclose(fit["u"][0].cdf(x), right, atol=1e-3)
+
+
 def test_the_hessian_of_a_gaussian_process_by_blocks():
     x = np.linspace(0, 10, 80)[:, None]
     with pm.Model() as model:

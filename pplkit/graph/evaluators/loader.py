@@ -104,8 +104,8 @@ def _object_code(module: str, machine: str) -> dict[str, tuple[str, bytes]]:
         return pickle.loads(path.read_bytes())
     for other in _MODULES:  # which is soon wanted too, and can be compiled on another core
         _start(other)
-    command = [sys.executable, "-m", f"{__package__}.jit", module]
-    env = os.environ | _SETTINGS | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-P", "-m", f"{__package__}.jit", module]
+    env = os.environ | _SETTINGS | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     done = subprocess.run(command, env=env, capture_output=True)
     if done.returncode:
         raise PplkitError(f"Numba could not compile the {module}:\n{done.stderr.decode()}")

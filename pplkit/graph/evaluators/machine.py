@@ -46,10 +46,8 @@ class Worker:
         self._errors: list[BaseException] = []
         self._callback = _as_c_function(machine.callbacks, self.memory, header, self._errors)
         header[op.CODE], header[op.INTEGERS] = machine.code.ctypes.data, machine.ints.ctypes.data
-        header[op.MEMORY], header[op.COMPUTE] = (
-            self.memory.ctypes.data,
-            self.kernel["compute"].address,
-        )
+        header[op.MEMORY] = self.memory.ctypes.data
+        header[op.COMPUTE] = self.kernel["compute"].address
         header[op.CALLBACK] = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
         header[op.INDICES], header[op.RESULTS] = machine.indices.ctypes.data, machine.results.start
 

@@ -31,7 +31,7 @@ from pplkit.threads import cores, in_threads, one_blas_thread
 _CHUNK, _LARGEST_CHUNK, _SHARING = 2**16, 2**21, 16
 # Predicted seconds: for a NumPy call, a kernel instruction and an elementwise operation, and to
 # load the kernel and assemble one node for it.
-_CALL, _INSTRUCTION, _ELEMENT, _LOAD, _ASSEMBLE = 1.5e-6, 6e-9, 5e-10, 0.05, 2e-5
+_CALL, _INSTRUCTION, _ELEMENT, _LOAD, _ASSEMBLE = 2.2e-6, 3e-9, 5e-10, 0.04, 1.5e-5
 # The seconds that the kernel saves: for an element's temporary, for moving an element, and for an
 # entry of a dense matrix, which it reads again for each point.
 _TEMPORARY, _MOVE, _ENTRY = 1.5e-10, 1e-9, -1.5e-10
