@@ -68,14 +68,14 @@ def suits_turns(space: Reduced) -> bool:
     return target.work > _DEAR and MAX_SCALES < target.dim <= _MAX_TURNED
 
 
-def run_split(run: Run, patient: bool = False) -> Fit:
-    """It gives way to NUTS if it mixes poorly. If NUTS then fails, it is run again as `patient`."""
+def run_split(run: Run, target_accept: float = 0.85, patient: bool = False) -> Fit:
+    """It gives way to NUTS if it mixes poorly, unless it is `patient`."""
     space = reduced_of(run.density)
     require_room(_CHAINS * (run.draws or run.least_draws), run.sizes())
     run.clock.lap("compile")
     chains, frame = _in_hierarchy(run, space) if space.is_hierarchy else _about_mode(run, space)
     run.clock.lap("compile")
-    share = chains.tune()
+    share = chains.tune(target_accept)
     is_dear = chains.sweep.work > _NUTS_WORK * run.density.target.work * share
     if patient and not is_dear:
         raise NotApplicableError("It had no reason to give way before.")
@@ -196,9 +196,10 @@ class _Chains:
         self._set(sweep.mean, np.where(np.abs(mean) > clear, mean, 0.0))
         self._set(sweep.sd, np.where((np.abs(sd - 1) > clear) & (sd > 0), sd, 1.0))
 
-    def tune(self) -> float:
+    def tune(self, target_accept: float) -> float:
         """Returns the share of the last stretch's draws that were effective."""
         sweep = self.sweep
+        self._set(sweep.rate, target_accept)
         for i, (length, pace) in enumerate(_TUNING):
             length *= affordable(_CHEAP, sweep.work, 1, _LONGER)
             self._set(sweep.pace, pace)

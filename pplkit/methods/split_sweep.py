@@ -13,8 +13,8 @@ from pplkit.methods.chains import Sweep
 from pplkit.numerics.arrays import Array
 from pplkit.numerics.skewed import bent, log_stretch
 
-# The acceptance rates aimed at.
-_JUMP_RATE, _TURN_RATE = 0.3, 0.85
+# The acceptance rate that jumps aim at.
+_JUMP_RATE = 0.3
 # A quarter turn gives a standard normal a fresh draw. It takes at most this many steps, each
 # varied in length by about this share so that no path is periodic.
 QUARTER, _MAX_STEPS, _JITTER = np.pi / 2, 32, 0.1
@@ -58,6 +58,7 @@ class SplitSweep(Sweep):
         self._split, self._code = split, Assembler([])
         count, dim = (sum(x.size for x in inputs) for inputs in (split.scales, split.inner))
         self.repeats, self.jumps, self.reach, self.step, self.pace = self._memory(*[1] * 5)
+        (self.rate,) = self._memory(1)  # of acceptance, that turns aim at
         # The parts of a `Skewed` law for the scales, and of the normal that is turned exactly.
         self.law = self._memory(count, count, count, count, count * count)
         self.mean, self.sd = self._memory(dim, dim)
@@ -133,7 +134,7 @@ class SplitSweep(Sweep):
         gain = energy - (0.5 * (p @ p) - found[0])
         kept = [self.u, self.logp, self._slopes, self._effects]
         chance = self._accept(gain, [u, *found], kept, found[:1])
-        self._adapt(self.step, chance - _TURN_RATE, QUARTER)
+        self._adapt(self.step, chance - self.rate, QUARTER)
         code.copy(self.sums + self.u, self.sums)
         code.copy(self.squares + np.square(self.u), self.squares)
         self.step_work = code.work - before + _EFFECT_WORK * dim + _MOVE_WORK

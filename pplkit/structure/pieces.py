@@ -1,12 +1,14 @@
 """The unit in which log densities are analysed: a weight times a sufficient statistic."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from pplkit.graph.node import Node, const
+from pplkit.graph.node import Node, Operand, const
 from pplkit.graph.ops import elementwise as fn
 from pplkit.graph.ops import matrices
 from pplkit.graph.ops.linear import total
+from pplkit.graph.rewrite import substitute
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,13 @@ class Piece:
     @property
     def sources(self) -> frozenset[Node]:
         return self.weight.sources | self.arg.sources | self.other.sources
+
+    def given(self, values: Mapping[Node, Operand]) -> "Piece":
+        weight, arg, other = substitute([self.weight, self.arg, self.other], values)
+        return replace(self, weight=weight, arg=arg, other=other)
+
+    def times(self, factor: float) -> "Piece":
+        return replace(self, weight=factor * self.weight)
 
     def unweighted(self) -> Node:
         if self.statistic == "logdet":

@@ -4,7 +4,7 @@ It reads the graph and knows no distribution, so a random walk, a CAR prior and 
 all one to it.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from pplkit.graph.derivatives import gradient
@@ -60,13 +60,16 @@ def require_few(predictors: Sequence[Predictor]) -> None:
         raise LinkError(f"more than {_MAX_PREDICTORS} predictors")
 
 
-def decompose(logp: Node, inputs: Collection[Node]) -> Decomposition:
-    """Of one number, as a function of `inputs`."""
+def decompose(
+    logp: Node, inputs: Collection[Node], inexact: Callable[[Node], bool] = lambda product: False
+) -> Decomposition:
+    """Of one number, as a function of `inputs`. Products marked `inexact` are left in the rest."""
     conditions = [node.args[0] for node in ancestry([logp]) if fn.is_guard(node)]
     is_cut_off = any(not condition.sources.isdisjoint(inputs) for condition in conditions)
     (logp,) = rebuilt([logp], _past_guard)
     affine = affine_nodes([logp], inputs)
     products = [n for n in ancestry([logp], inputs, affine) if affine.issuperset(_factors(n))]
+    products = [n for n in products if not inexact(n)]
     # A product counts only if the density is linear in it, which its own slope shows.
     _, slopes, symbols = _slopes(logp, inputs, affine, products)
     exact = [n for n in products if slopes[n].sources.isdisjoint(symbols.values())]

@@ -10,7 +10,7 @@ Osmundsen, Kleppe and Liesenfeld (2021). Importance sampling-based transport map
 Carlo for Bayesian hierarchical models.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -21,6 +21,7 @@ from pplkit.density.model import Density
 from pplkit.density.target import GraphTarget
 from pplkit.density.variable import Variable
 from pplkit.graph.evaluators.program import Program
+from pplkit.graph.node import Node
 from pplkit.graph.ops.moves import concat
 from pplkit.graph.rewrite import substitute
 from pplkit.numerics.arrays import Array
@@ -38,11 +39,11 @@ class Recentred(GraphTarget):
     `effects_node` is what those coordinates stand for, in the model's own.
     """
 
-    def __init__(self, surrogate: Surrogate, sites: Sequence[Array], start: Array) -> None:
+    def __init__(self, surrogate: Surrogate, sites: Mapping[Node, Array], start: Array) -> None:
         self.joint = joint = surrogate.joint
         self.effects: list[Variable] = surrogate.effects
         self.inner = joint.mask(self.effects)
-        self._frozen = dict(zip(surrogate.sites, sites, strict=True))
+        self._frozen = sites
         self._surrogate = surrogate
         moved = surrogate.at(surrogate.x)
         nodes = [
@@ -140,10 +141,13 @@ def recentred(
         scales = joint.transformed & ~joint.mask(effects)
         if (np.abs(point - joint.start)[scales] > _DOWN_A_FUNNEL).any():
             return None
+        frozen = dict(zip(surrogate.sites, sites, strict=True))
+        typical = dict(zip(joint.inputs, joint.split(point[None]), strict=True))
+        if surrogate.tangents.means:
+            surrogate.twist(frozen, {x: y for x, y in typical.items() if x not in surrogate.inputs})
         if surrogate.is_incomplete:
-            inputs, values = [*joint.inputs, *surrogate.sites], [*joint.split(point[None]), *sites]
-            surrogate.mend_root(dict(zip(inputs, values, strict=True)))
+            surrogate.mend_root(frozen | typical)
     except LinkError:
         return None
-    target = Recentred(surrogate, sites, point)
+    target = Recentred(surrogate, frozen, point)
     return target if np.isfinite(target.at(target.start)) else None

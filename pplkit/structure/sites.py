@@ -28,6 +28,8 @@ from pplkit.structure.surrogate import Surrogate, moving_slope
 _TURNS, _STEPS, _ITERATIONS, _GAIN, _LEVEL = 10, 12, 12, 0.05, 0.1
 # A large block is allowed that gain for every so many effects, and climbs on one pair of draws.
 _FOR_EACH = 100
+# Tangents improve slowly, along ridges where they fit alike, so they end at a larger gain.
+_ROUGHER = 4
 _NEWTON_STEPS, _LENGTHS = 50, 2.0 ** -np.r_[0:4, 5:30:3][:, None]
 # Draws that a site is averaged over, and that the climb uses. With random signs they also pick out
 # the diagonal of a Hessian.
@@ -55,6 +57,10 @@ def _finite(x: Array) -> Array:
     return np.nan_to_num(x, posinf=0, neginf=0)
 
 
+def _means(batches: list[Array]) -> Sites:
+    return [_finite(x.mean(0)) for x in batches]
+
+
 def _positive_part(w: Array) -> Array:
     """Of a square matrix for each place on the last axis: its negative curvature is dropped."""
     if len(w) == 1:
@@ -68,6 +74,7 @@ class _Search:
         self.joint = joint = surrogate.joint
         self.inner, self.rng = joint.mask(surrogate.effects), np.random.default_rng(0)
         self.slight = _GAIN * max(1, surrogate.dim / _FOR_EACH)
+        self.slight *= _ROUGHER if surrogate.tangents.means else 1
         half = self.rng.standard_normal((_DRAWS // 2, surrogate.dim))
         self.draws = np.stack([half, -half], axis=1).reshape(_DRAWS, -1)
         inputs, moved = [*joint.inputs, *surrogate.sites], surrogate.at(surrogate.x)
@@ -84,9 +91,11 @@ class _Search:
                 seconds = gradient([(p.slope, signs)], [other.symbol for other in group])
                 nodes = [p.symbol, p.slope, *(-(second * signs) for second in seconds)]
                 outputs += [(node, signs.size) for node in substitute(nodes, values)]
-        self._expansion = Program([*joint.inputs, *self._signs], outputs)
+        touching = surrogate.tangents.means
+        self._touching = Program(joint.inputs, [(node, x.size) for x, node in touching.items()])
+        self._expansion = Program([*joint.inputs, *touching, *self._signs], outputs)
         moving = [(moving_slope(p, joint), p.node.size) for group in self.groups for p in group]
-        self._at_centres = Program([*joint.inputs, *values], moving)
+        self._at_centres = Program([*joint.inputs, *touching, *values], moving)
 
     def _arguments(self, point: Array, u: Array, sites: Sites) -> list[Array]:
         """One row for all that the draws share, so that the precision is factorised once."""
@@ -108,15 +117,17 @@ class _Search:
         signs = [self.rng.choice([-1.0, 1.0], (_DRAWS, x.size)) for x in self._signs]
         if not signs:
             return []
-        means = (_finite(x.mean(0)) for x in self._expansion(*self.joint.split(points), *signs))
+        parts = self.joint.split(points)
+        sites = _means(self._touching(*parts))
+        touching = [site[None] for site in sites]
+        means = iter(_means(self._expansion(*parts, *touching, *signs)))
         # For each predictor of a group: its mean, its slope, and its row of the curvature.
         tables = [
             np.reshape(list(islice(means, k * (k + 2))), (k, k + 2, -1))
             for k in map(len, self.groups)
         ]
         centres = (row[:1] for table in tables for row in table)
-        moving = map(_finite, self._at_centres(*self.joint.split(points[:1]), *centres))
-        sites: Sites = []
+        moving = map(_finite, self._at_centres(*self.joint.split(points[:1]), *touching, *centres))
         for table in tables:
             w = _positive_part(table[:, 2:])
             slopes = table[:, 1] - np.vstack(list(islice(moving, len(table))))
@@ -125,10 +136,16 @@ class _Search:
         return sites
 
     def at_conditional_mode(self) -> Sites:
+        """Or short of it once the bound falls, if effects multiply and so make it degenerate."""
         point, value = self.joint.start, self.joint.at(self.joint.start)
+        sites, bound = list[Array](), -np.inf
         for _ in range(_NEWTON_STEPS):
             check_time()
-            sites = self._sites(point[None])
+            earlier, sites = sites, self._sites(point[None])
+            if self._touching.outputs:
+                before, bound = bound, self._placed(point, self.draws, sites)[0]
+                if bound < before:
+                    return earlier
             trials = point + _LENGTHS * (self._placed(point, 0 * self.draws[:1], sites)[1] - point)
             values = self.joint.logp(trials)
             if not values.max() > value + self.slight:

@@ -6,6 +6,8 @@ and of a scale, are taken to share their rows.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, eigsh
@@ -26,8 +28,9 @@ from pplkit.structure.effects import with_normal_priors
 from pplkit.structure.elimination import UNSOUND, Factorisation
 from pplkit.structure.links import LinkError
 from pplkit.structure.pieces import Piece
-from pplkit.structure.quadratic import Predictor, decompose, require_few
+from pplkit.structure.quadratic import Predictor, require_few
 from pplkit.structure.roots import Updated, iterated, root_of
+from pplkit.structure.tangents import Tangents
 
 # Steps of conjugate gradients for the mean, where the factorisation is incomplete.
 _ITERATIONS = 8
@@ -37,6 +40,9 @@ _ITERATED_WORK, _LINKED = 100, 10
 # Such a root is mended in at most this many directions, found to this accuracy: those where the
 # precision lacks more than the first of these shares of it. Past the second, all are too few.
 _MOST_MENDED, _ACCURACY, _NARROW, _FAR_TOO_NARROW = 12, 1e-4, 0.5, 0.9
+# The shares of the twists that are tried, how many times more must be safe, and what is added to
+# the likelihood's precision for the directions that it does not see.
+_TWISTS, _MARGIN, _RIDGE = (1.0, 0.75, 0.5, 0.25), 1.1, 1e-6
 
 
 def moving_slope(predictor: Predictor, joint: GraphTarget) -> Node:
@@ -47,9 +53,10 @@ def moving_slope(predictor: Predictor, joint: GraphTarget) -> Node:
 class Surrogate:
     """Its nodes read the joint target's inputs, and `sites`.
 
-    Those are, for each of `groups` in turn, every predictor's centre, every h, and W's lower
-    triangle. To h is added the slope at the centres, which follows the other variables. It
-    raises `LinkError` if even an incomplete factorisation would take more work than `most`.
+    Those are the `means` of `tangents`, and then for each of `groups` in turn, every predictor's
+    centre, every h, and W's lower triangle. To h is added the slope at the centres, which follows
+    the other variables. It raises `LinkError` if even an incomplete factorisation would take more
+    work than `most`.
     """
 
     def __init__(
@@ -60,13 +67,20 @@ class Surrogate:
         self.inputs, self.dim = self._basis.inputs, self._basis.dim
         self.x = concat([(x, x.size) for x in self.inputs])
         logp = with_normal_priors(density, effects) if joint is density.target else joint.node
-        found = decompose(logp, self.inputs)
-        require_few(found.predictors)
+        self.tangents = Tangents(logp, self.inputs)
+        found = self.tangents.found
+        require_few([*found.predictors, *self.tangents.remainders])
         lengths = dict.fromkeys(p.node.size for p in found.predictors)
         self.groups = [[p for p in found.predictors if p.node.size == n] for n in lengths]
-        self._centres = {p.symbol: symbol("centre", p.node.size) for p in found.predictors}
-        self.sites: list[Node] = []
-        pieces = [*found.pieces, *(piece for group in self.groups for piece in self._sites(group))]
+        self.groups += [[p] for p in self.tangents.remainders]
+        self._centres = {p.symbol: symbol("centre", p.node.size) for p in chain(*self.groups)}
+        self.sites = list(self.tangents.means)
+        self._exact, self._most = found.pieces, most
+        self._fitted = [piece for group in self.groups for piece in self._sites(group)]
+        self._solve([*self._exact, *self._fitted])
+
+    def _solve(self, pieces: Sequence[Piece]) -> None:
+        most = self._most
         self.precision = precision_of(pieces, self._basis, most)
         slopes = gradient([(piece.total(), const(1)) for piece in pieces], self.inputs)
         shift = self._basis.pulled_back(substitute(slopes, dict.fromkeys(self.inputs, 0.0)))
@@ -108,6 +122,29 @@ class Surrogate:
         log_jacobian = self._basis.log_volume - 0.5 * self.root.log_determinant
         logp = substitute([self.joint.node], effects)[0] + log_jacobian
         return fn.switch(fn.lt(UNSOUND, self.root.soundness), logp, -np.inf)
+
+    def twist(self, sites: Mapping[Node, Array], point: Mapping[Node, Array]) -> None:
+        """Fix the sites, and add as much of the tangents' twists as the likelihood outweighs.
+
+        No prior is counted on for that, so the precision stays positive at any scales.
+        """
+        fitted, twists = (
+            [piece.given(sites) for piece in pieces]
+            for pieces in (self._fitted, self.tangents.twists)
+        )
+        pieces = [*(piece.given(sites) for piece in self._exact), *fitted]
+        for share in _TWISTS if twists and not self.is_incomplete else ():
+            if self._is_positive([*fitted, *(x.times(_MARGIN * share) for x in twists)], point):
+                pieces += [x.times(share) for x in twists]
+                break
+        self._solve(pieces)
+
+    def _is_positive(self, pieces: Sequence[Piece], point: Mapping[Node, Array]) -> bool:
+        precision = precision_of([piece.given(point) for piece in pieces], self._basis, self._most)
+        ridge = np.zeros(precision.keys.size)
+        ridge[precision.diagonal] = _RIDGE
+        padded = replace(precision, values=precision.values + ridge)
+        return bool(Factorisation(padded, self._most).soundness.data[0] > 0)
 
     def mend_root(self, values: Mapping[Node, Array]) -> None:
         """Widen an incomplete root where it is far too narrow, at these sites and scales.

@@ -155,7 +155,9 @@ def _needs_smaller_steps(fit: Fit | None, most_divergent: float) -> bool:
     if fit is None or not fit.checks["other modes"].passed:
         return False
     divergences = fit.checks["divergences"]
-    stuck = any(check.name == "R-hat" and not check.passed for check in fit.checks)
+    failed = {check.name for check in fit.checks if not check.passed}
+    # With ample effective draws, a large error comes of a long stay in a tail.
+    stuck = "R-hat" in failed or failed == {"Monte Carlo error"}
     return divergences.value <= most_divergent and (stuck or not divergences.passed)
 
 

@@ -19,6 +19,8 @@ from pplkit.structure.reduced import FEW_ENOUGH_TO_WEIGH, fills_in, reduced_of
 _SLICED_SHARE = 1 / 3
 # The tuning draws and target acceptance of each try at NUTS.
 _NUTS_SETTINGS = (500, 0.85), (1000, 0.95), (2000, 0.99)
+# That of the split sampler's later tries.
+_CAREFUL_TURNS = 0.97
 # With the first share of divergences the chains are hitting a wall, and not a tight curve. With the
 # second they are in a funnel, which recentring removes.
 _WALLED, _NEARLY = 0.2, 0.01
@@ -66,13 +68,15 @@ def later_routes(density: Density) -> list[Route]:
     if reduced.is_hierarchy:
         if has_few_scales := int((~reduced.inner).sum()) <= MAX_SCALES:
             first.append(_named("split"))
+            name = f"split (target_accept={_CAREFUL_TURNS})"
+            first.append(Route(name, _split(target_accept=_CAREFUL_TURNS), _WALLED))
         if isinstance(reduced.target, Recentred) and reduced.is_dear:
             tune, accept = _NUTS_SETTINGS[1]
             careful = _nuts(as_written=True, tune=tune, target_accept=accept)
             first.append(Route("nuts (as written)", _nuts(as_written=True)))
             name = f"nuts (as written, target_accept={accept})"
             first.append(Route(name, careful, _NEARLY))
-            patient = replace(METHODS["split"], work=partial(run_split, patient=True))
+            patient = _split(target_accept=_CAREFUL_TURNS, patient=True)
             first += [Route("split (however slow)", patient)] * has_few_scales
     elif suits_turns(reduced):
         first.append(_named("split"))
@@ -93,6 +97,10 @@ def later_routes(density: Density) -> list[Route]:
 
 def _named(name: str) -> Route:
     return Route(name, METHODS[name])
+
+
+def _split(**options: Any) -> Method:
+    return replace(METHODS["split"], work=partial(run_split, **options))
 
 
 def _nuts(**options: Any) -> Method:
