@@ -1,5 +1,6 @@
 """What is had from a factorisation: roots with a few directions changed, and covariances."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,13 +10,16 @@ from pplkit.graph.derivatives import gradient
 from pplkit.graph.node import Node, const, symbol
 from pplkit.graph.ops import elementwise as fn
 from pplkit.graph.ops.linear import scatter, total
-from pplkit.graph.ops.moves import gather
+from pplkit.graph.ops.moves import gather, spread
 from pplkit.graph.rewrite import substitute
+from pplkit.numerics.arrays import Array
 from pplkit.structure.elimination import Factorisation, Precision, Root, key_of, pairs_in_rows
 from pplkit.structure.links import Affine
 
 # Added to the divisors of conjugate gradients, which are zero once it has converged.
 _CONVERGED = 1e-100
+# In a matrix with ones on its diagonal.
+_ROUNDING = 1e-9
 
 
 class Updated(Root):
@@ -47,6 +51,25 @@ def root_of(factorisation: Factorisation) -> Root:
     for a in factorisation.precision.wide:
         root = Updated(root, root.whitened(a), factorisation.precision.dim)
     return root
+
+
+def is_always_positive(precision: Precision, point: Mapping[Node, Array]) -> bool:
+    """Whether it is semidefinite at this value of its sources, which only scale rows and columns.
+
+    That they do no more is shown at a random point nearby, as its entries are analytic.
+    """
+    rng, (rows, columns) = np.random.default_rng(0), np.divmod(precision.keys, precision.dim)
+
+    def scaled(at: Mapping[Node, Array]) -> Array:
+        values = spread(substitute([precision.values], at)[0], rows.size).data
+        diagonal = np.abs(values[precision.diagonal])
+        sizes = np.sqrt(np.where(diagonal > 0, diagonal, 1.0))
+        return values / (sizes[rows] * sizes[columns])
+
+    here, nearby = scaled(point), {x: y + rng.random(y.shape) for x, y in point.items()}
+    padded = replace(precision, values=const(here + _ROUNDING * (rows == columns)))
+    is_fixed = np.allclose(here, scaled(nearby), rtol=0, atol=_ROUNDING)
+    return is_fixed and bool(Factorisation(padded).soundness.data[0] > 0)
 
 
 def iterated(precision: Precision, root: Root, shift: Node, steps: int) -> Node:

@@ -6,7 +6,6 @@ and of a scale, are taken to share their rows.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -29,7 +28,7 @@ from pplkit.structure.elimination import UNSOUND, Factorisation
 from pplkit.structure.links import LinkError
 from pplkit.structure.pieces import Piece
 from pplkit.structure.quadratic import Predictor, require_few
-from pplkit.structure.roots import Updated, iterated, root_of
+from pplkit.structure.roots import Updated, is_always_positive, iterated, root_of
 from pplkit.structure.tangents import Tangents
 
 # Steps of conjugate gradients for the mean, where the factorisation is incomplete.
@@ -40,9 +39,8 @@ _ITERATED_WORK, _LINKED = 100, 10
 # Such a root is mended in at most this many directions, found to this accuracy: those where the
 # precision lacks more than the first of these shares of it. Past the second, all are too few.
 _MOST_MENDED, _ACCURACY, _NARROW, _FAR_TOO_NARROW = 12, 1e-4, 0.5, 0.9
-# The shares of the twists that are tried, how many times more must be safe, and what is added to
-# the likelihood's precision for the directions that it does not see.
-_TWISTS, _MARGIN, _RIDGE = (1.0, 0.75, 0.5, 0.25), 1.1, 1e-6
+# The shares of the twists that are tried, and how many times more must be safe.
+_TWISTS, _MARGIN = (1.0, 0.75, 0.5, 0.25), 1.1
 
 
 def moving_slope(predictor: Predictor, joint: GraphTarget) -> Node:
@@ -123,28 +121,21 @@ class Surrogate:
         logp = substitute([self.joint.node], effects)[0] + log_jacobian
         return fn.switch(fn.lt(UNSOUND, self.root.soundness), logp, -np.inf)
 
-    def twist(self, sites: Mapping[Node, Array], point: Mapping[Node, Array]) -> None:
+    def twist(self, sites: Mapping[Node, Array], scales: Mapping[Node, Array]) -> None:
         """Fix the sites, and add as much of the tangents' twists as the likelihood outweighs.
 
-        No prior is counted on for that, so the precision stays positive at any scales.
+        No prior is counted on for that, so the precision stays positive at any `scales`.
         """
-        fitted, twists = (
+        exact, fitted, twists = (
             [piece.given(sites) for piece in pieces]
-            for pieces in (self._fitted, self.tangents.twists)
+            for pieces in (self._exact, self._fitted, self.tangents.twists)
         )
-        pieces = [*(piece.given(sites) for piece in self._exact), *fitted]
         for share in _TWISTS if twists and not self.is_incomplete else ():
-            if self._is_positive([*fitted, *(x.times(_MARGIN * share) for x in twists)], point):
-                pieces += [x.times(share) for x in twists]
+            trial = [*fitted, *(piece.times(_MARGIN * share) for piece in twists)]
+            if is_always_positive(precision_of(trial, self._basis, self._most), scales):
+                fitted += [piece.times(share) for piece in twists]
                 break
-        self._solve(pieces)
-
-    def _is_positive(self, pieces: Sequence[Piece], point: Mapping[Node, Array]) -> bool:
-        precision = precision_of([piece.given(point) for piece in pieces], self._basis, self._most)
-        ridge = np.zeros(precision.keys.size)
-        ridge[precision.diagonal] = _RIDGE
-        padded = replace(precision, values=precision.values + ridge)
-        return bool(Factorisation(padded, self._most).soundness.data[0] > 0)
+        self._solve([*exact, *fitted])
 
     def mend_root(self, values: Mapping[Node, Array]) -> None:
         """Widen an incomplete root where it is far too narrow, at these sites and scales.

@@ -71,6 +71,20 @@ def test_no_scale_is_cut_off_by_a_precision_that_is_not_positive(kind, log_tau):
     assert np.isfinite(target.at(np.where(target.inner, 0.0, log_tau)))
 
 
+def test_nor_is_it_where_a_second_outcome_stops_informing():
+    rng = np.random.default_rng(0)
+    with pm.Model() as model:
+        ability = pm.Normal("ability", 0, pm.HalfNormal("spread", 2), shape=PEOPLE)
+        a = pm.Normal("a", 0, pm.HalfNormal("tau"), shape=(ITEMS, 1))
+        pm.Bernoulli("y", logit_p=a * ability, observed=RATINGS > 0)
+        scores = rng.binomial(50, special.expit(TRUTH[0]))
+        pm.Binomial("z", 50, logit_p=pm.HalfNormal("loading") * ability, observed=scores)
+    target = reduced_of(density_of(model)).target
+    points = np.where(target.inner, 0.0, rng.uniform(-4, 4, (200, target.dim)))
+    assert target.inner.any()
+    assert np.isfinite(target.logp(points)).all()
+
+
 def test_a_residual_over_its_scale_is_no_product_of_effects():
     with pm.Model() as model:
         mean, log_sd = (pm.Normal(x, 0, pm.HalfNormal(f"sd_{x}"), shape=(ITEMS, 1)) for x in "ab")

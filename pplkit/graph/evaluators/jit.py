@@ -8,6 +8,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from llvmlite import ir
@@ -68,4 +69,4 @@ call, call_for_double = _caller(types.int64), _caller(types.float64)
 
 if __name__ == "__main__":
     gc.disable()  # the process is brief, and makes millions of objects
-    pickle.dump(object_code(sys.argv[1]), sys.stdout.buffer)
+    Path(sys.argv[2]).write_bytes(pickle.dumps(object_code(sys.argv[1])))

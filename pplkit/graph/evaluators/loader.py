@@ -5,6 +5,7 @@ is compiled in a process of its own, since Numba compiles one function at a time
 """
 
 import ctypes
+import gzip
 import os
 import pickle
 import subprocess
@@ -15,6 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from threading import Thread
 from typing import Any
 
@@ -99,16 +101,19 @@ def _load(module: str) -> dict[str, Compiled]:
 def _object_code(module: str, machine: str) -> dict[str, tuple[str, bytes]]:
     sources = (Path(__file__).with_name(f"{name}.py") for name in (module, "jit", "opcodes"))
     key = zlib.crc32(b"".join(map(Path.read_bytes, sources)) + machine.encode())
-    path = Path(pytensor.config.base_compiledir, "pplkit", f"{module}-{key:08x}.pickle")
-    with suppress(OSError, EOFError, pickle.UnpicklingError):
-        return pickle.loads(path.read_bytes())
+    path = Path(pytensor.config.base_compiledir, "pplkit", f"{module}-{key:08x}.gz")
+    with suppress(OSError, EOFError, zlib.error):  # gzip's checksum shows a damaged file
+        return pickle.loads(gzip.decompress(path.read_bytes()))
     for other in _MODULES:  # which is soon wanted too, and can be compiled on another core
         _start(other)
     command = [sys.executable, "-P", "-m", f"{__package__}.jit", module]
     env = os.environ | _SETTINGS | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-    done = subprocess.run(command, env=env, capture_output=True)
-    if done.returncode:
-        raise PplkitError(f"Numba could not compile the {module}:\n{done.stderr.decode()}")
+    with TemporaryDirectory() as folder:
+        result = Path(folder, module)
+        done = subprocess.run([*command, result], env=env, capture_output=True)
+        if done.returncode:
+            raise PplkitError(f"Numba could not compile the {module}:\n{done.stderr.decode()}")
+        pickled = result.read_bytes()
     with suppress(OSError):  # nothing can be written, so each process compiles anew
-        replace_files({path: done.stdout})
-    return pickle.loads(done.stdout)
+        replace_files({path: gzip.compress(pickled)})
+    return pickle.loads(pickled)
