@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 import timeit
+import warnings
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -389,6 +390,7 @@ BENCHMARKS = {
 
 if not set(sys.argv[1:]) <= set(BENCHMARKS):
     sys.exit(f"Choose from: {', '.join(BENCHMARKS)}")
+warnings.simplefilter("ignore", pk.UntrustedFitWarning)
 for chosen in sys.argv[1:] or BENCHMARKS:
     print(f"\n## {BENCHMARKS[chosen].__doc__}\n", flush=True)
     BENCHMARKS[chosen]()

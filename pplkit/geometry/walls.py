@@ -49,7 +49,8 @@ def _edge(target: Target, centre: Array, line: Array) -> float | None:
     for _ in range(_NARROWINGS):
         steps = np.linspace(low, high, _PARTS + 1)
         found = target.logp(centre + steps[:, None] * line)
-        last = min(np.flatnonzero(np.isfinite(found))[-1], _PARTS - 1)
+        # Where lost digits make the edge, rounding may move it from one batch to the next.
+        last = min(np.flatnonzero(np.isfinite(found)).max(initial=0), _PARTS - 1)
         low, high = steps[last], steps[last + 1]
         if found[last] < faint and not np.isfinite(found[last + 1]) and high - low < _ROUGHLY:
             return None

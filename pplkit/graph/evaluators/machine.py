@@ -74,9 +74,11 @@ class Worker:
         self.raise_any_error()
 
     def __call__(self, point: Array) -> Array:
-        out = np.empty((1, self.machine.results.stop - self.machine.results.start))
-        self.fill(np.ascontiguousarray(point, float)[None], out)
-        return out[0]
+        """In place, since finding an array's address takes longer than a small gradient."""
+        self.memory[: len(point)] = point
+        self.kernel["compute"](self.address, 0)
+        self.raise_any_error()
+        return self.memory[self.machine.results].copy()
 
 
 def _as_c_function(
