@@ -89,7 +89,8 @@ def _is_quicker_as_written(space: Reduced) -> bool:
     scales[np.flatnonzero(space.kept)[~inner]] = True
     typical = peak.point + inner * np.random.default_rng(0).standard_normal(inner.size)
     given = np.diag(joint.precision_among(space.centre(typical), scales))
-    return bool(np.max(given * peak.normal.sd[~inner] ** 2) * joint.work < space.target.work)
+    slowed = np.max(given * peak.normal.sd[~inner] ** 2)
+    return bool(slowed * joint.gradient_program.work < space.target.gradient_program.work)
 
 
 def describe(density: Density) -> str:
