@@ -50,7 +50,7 @@ def _edge(target: Target, centre: Array, line: Array) -> float | None:
         steps = np.linspace(low, high, _PARTS + 1)
         found = target.logp(centre + steps[:, None] * line)
         # Where lost digits make the edge, rounding may move it from one batch to the next.
-        last = min(np.flatnonzero(np.isfinite(found)).max(initial=0), _PARTS - 1)
+        last = np.flatnonzero(np.isfinite(found[:-1])).max(initial=0)
         low, high = steps[last], steps[last + 1]
         if found[last] < faint and not np.isfinite(found[last + 1]) and high - low < _ROUGHLY:
             return None
