@@ -81,10 +81,13 @@ def gibbs_in_a_new_process(folder):
     subprocess.run([sys.executable, "-c", script], env=env, check=True)
 
 
-def test_the_kernel_is_compiled_once_and_again_if_its_file_is_damaged(tmp_path):
+def test_the_kernel_is_compiled_once_and_again_if_its_file_is_cut_short_or_damaged(tmp_path):
     gibbs_in_a_new_process(tmp_path)
     kernel, sweep = sorted(tmp_path.glob("pplkit/*"))
     written = kernel.stat().st_mtime_ns
+    sweep.write_bytes(sweep.read_bytes()[:100])
+    gibbs_in_a_new_process(tmp_path)
+    assert sweep.stat().st_size > 100
     damaged = bytearray(sweep.read_bytes())
     damaged[1000:1100] = bytes(100)
     sweep.write_bytes(damaged)

@@ -199,7 +199,7 @@ class _Chains:
     def tune(self, target_accept: float) -> float:
         """Returns the share of the last stretch's draws that were effective."""
         sweep = self.sweep
-        self._set(sweep.rate, target_accept)
+        self._set(sweep.target_accept, target_accept)
         for i, (length, pace) in enumerate(_TUNING):
             length *= affordable(_CHEAP, sweep.work, 1, _LONGER)
             self._set(sweep.pace, pace)

@@ -58,7 +58,7 @@ class SplitSweep(Sweep):
         self._split, self._code = split, Assembler([])
         count, dim = (sum(x.size for x in inputs) for inputs in (split.scales, split.inner))
         self.repeats, self.jumps, self.reach, self.step, self.pace = self._memory(*[1] * 5)
-        (self.rate,) = self._memory(1)  # of acceptance, that turns aim at
+        (self.target_accept,) = self._memory(1)  # for the turns
         # The parts of a `Skewed` law for the scales, and of the normal that is turned exactly.
         self.law = self._memory(count, count, count, count, count * count)
         self.mean, self.sd = self._memory(dim, dim)
@@ -134,7 +134,7 @@ class SplitSweep(Sweep):
         gain = energy - (0.5 * (p @ p) - found[0])
         kept = [self.u, self.logp, self._slopes, self._effects]
         chance = self._accept(gain, [u, *found], kept, found[:1])
-        self._adapt(self.step, chance - self.rate, QUARTER)
+        self._adapt(self.step, chance - self.target_accept, QUARTER)
         code.copy(self.sums + self.u, self.sums)
         code.copy(self.squares + np.square(self.u), self.squares)
         self.step_work = code.work - before + _EFFECT_WORK * dim + _MOVE_WORK

@@ -18,7 +18,7 @@ from pplkit.structure.links import Affine
 
 # Added to the divisors of conjugate gradients, which are zero once it has converged.
 _CONVERGED = 1e-100
-# In a matrix with ones on its diagonal.
+# The rounding error allowed in an entry of a matrix with ones on its diagonal.
 _ROUNDING = 1e-9
 
 

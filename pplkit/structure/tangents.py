@@ -18,7 +18,7 @@ from pplkit.graph.ops.moves import Gather
 from pplkit.graph.rewrite import cut_at, rebuilt, substitute
 from pplkit.structure.links import keeps_affine
 from pplkit.structure.pieces import Piece
-from pplkit.structure.quadratic import Decomposition, Predictor, decompose
+from pplkit.structure.quadratic import Decomposition, Predictor, decompose, require_few
 
 
 class Tangents:
@@ -31,6 +31,7 @@ class Tangents:
 
     def __init__(self, logp: Node, inputs: Collection[Node]) -> None:
         self.found, self.means = decompose(logp, inputs), dict[Node, Node]()
+        require_few(self.found.predictors)  # before the search, which is slow in a long graph
         self.remainders, self.twists = list[Predictor](), list[Piece]()
         self._inputs, self._changes = frozenset(inputs), dict[Node, list[Node]]()
         self._nodes = {p.symbol: p.node for p in self.found.predictors}
