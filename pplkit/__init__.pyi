@@ -32,9 +32,10 @@ from .workflow.compare import Comparison, compare
 from .workflow.elicit import elicit
 from .workflow.evidence import BayesFactor, bayes_factor, evidence
 from .workflow.explain import Explanation, explain
+from .workflow.extend import extend
 from .workflow.fit import fit
 from .workflow.forecast import forecast
-from .workflow.predict import extend, predictive, prior_predictive
+from .workflow.predict import predictive, prior_predictive
 from .workflow.probability import Probability, probability
 from .workflow.stepwise import Steps, stepwise
 from .workflow.storage import load

@@ -49,3 +49,12 @@ def logistic(rows=200, columns=4):
     with pm.Model() as model:
         pm.Bernoulli("y", logit_p=pm.Data("x", x) @ pm.Normal("b", 0, 2, shape=columns), observed=y)
     return model
+
+
+def agrees(found, mean, variance):
+    """A marginal is within the promise of these moments."""
+    assert found.shape == np.broadcast_shapes(found.shape, np.shape(mean), np.shape(variance))
+    assert np.all(np.abs(found.mean() - mean) < 0.1 * np.sqrt(variance))
+    np.testing.assert_allclose(
+        found.std(), np.broadcast_to(np.sqrt(variance), found.shape), rtol=0.1
+    )

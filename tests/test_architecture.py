@@ -14,6 +14,7 @@ LAYERS = [
     "results",
     "checks",
     "geometry",
+    "prediction",
     "structure",
     "density",
     "graph",
@@ -42,4 +43,4 @@ def test_imports_point_down(path):
         )
         for top, *rest in (name.split(".") for name in names):
             assert top != "pplkit" or not rest or rest[0] in LAYERS[LAYERS.index(layer) :]
-            assert top != "pytensor" or layer in ("structure", "density", "graph")
+            assert top != "pytensor" or layer in ("prediction", "structure", "density", "graph")

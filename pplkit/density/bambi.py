@@ -11,39 +11,61 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor.graph.traversal import ancestors
 
+from pplkit.density.bambi_design import Design, name_of
 from pplkit.numerics.arrays import Array
 
-_CENTRED, _OFFSET = "_centered", "_offset"
-# Our copy of each PyMC model that Bambi built, and Bambi's own objects for each copy.
+# Our copy of each PyMC model that Bambi built.
 _COPIES: WeakKeyDictionary[pm.Model, pm.Model] = WeakKeyDictionary()
-BACKENDS: WeakKeyDictionary[pm.Model, Any] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class _Intercept:
-    """It is the centred one, less the predictors' `means` times the coefficients of `terms`."""
+    """It is the `centred` one, less the predictors' `means` times the coefficients of `terms`."""
 
     name: str
+    centred: str
     terms: list[str]
     means: Array
 
 
+@dataclass(frozen=True)
+class _NonCentred:
+    """The variable `name` is `offset` times `scale`."""
+
+    name: str
+    offset: str
+    scale: str
+
+
+@dataclass(frozen=True, eq=False)
+class FromBambi:
+    """What our copy of a Bambi model keeps of it. Unlike Bambi's own objects, this pickles."""
+
+    description: str
+    intercepts: list[_Intercept]
+    non_centred: list[_NonCentred]
+    design: Design
+
+
+def bambi_of(model: pm.Model) -> FromBambi | None:
+    """Return what a model keeps of Bambi's, if it is our copy of one."""
+    return getattr(model, "from_bambi", None)
+
+
 def is_bambi(model: Any) -> bool:
-    """Whether it is a Bambi model, or our copy of one."""
-    return hasattr(model, "bambi_intercepts") or type(model).__module__ == "bambi.models"
+    """Whether it is one of Bambi's own models."""
+    return any(base.__module__ == "bambi.models" for base in type(model).__mro__)
 
 
 def hidden(model: pm.Model) -> set[str]:
     """What Bambi leaves out of its results."""
-    if not is_bambi(model):
+    if not (kept := bambi_of(model)):
         return set()
-    helpers = {rv.name for rv in model.free_RVs if rv.name.endswith((_CENTRED, _OFFSET))}
-    return helpers | {x.name for x in model.deterministics if "__obs__" in _dims(model, x.name)}
-
-
-def _dims(model: pm.Model, name: str) -> tuple[str, ...]:
-    return tuple(model.named_vars_to_dims.get(name, ()))
+    dims = model.named_vars_to_dims
+    of_rows = {x.name for x in model.deterministics if "__obs__" in dims.get(x.name, ())}
+    return of_rows | {x.centred for x in kept.intercepts} | {x.offset for x in kept.non_centred}
 
 
 def from_bambi(spec: Any) -> pm.Model:
@@ -53,18 +75,16 @@ def from_bambi(spec: Any) -> pm.Model:
     if spec.backend.model not in _COPIES:
         backend = type(spec.backend)()
         backend.build(spec)
-        model = backend.model
-        parts = backend.distributional_components.values()
+        model, parts = backend.model, backend.distributional_components.values()
         centred = (part for part in parts if part.design_matrix_without_intercept is not None)
-        model.bambi_intercepts = [_uncentred(model, part) for part in centred]
-        model.bambi_description = str(spec).partition("------")[0].rstrip()
-        BACKENDS[model] = [(part.component, part.output) for part in parts]
+        model.from_bambi = FromBambi(
+            str(spec).partition("------")[0].rstrip(),
+            [_uncentred(model, part) for part in centred],
+            _non_centred(model),
+            Design.of(spec, backend),
+        )
         _COPIES[spec.backend.model] = model
     return _COPIES[spec.backend.model]
-
-
-def name_of(term: Any) -> str:
-    return term.alias or term.name
 
 
 def _uncentred(model: pm.Model, part: Any) -> _Intercept:
@@ -72,29 +92,48 @@ def _uncentred(model: pm.Model, part: Any) -> _Intercept:
     means = part.design_matrix_without_intercept.mean(axis=0)
     name = name_of(part.component.intercept_term)
     centred, dims = model.named_vars.pop(name), model.named_vars_to_dims.pop(name, None)
-    value = model.rvs_to_values[centred]
-    centred.name, value.name = name + _CENTRED, value.name.replace(name, name + _CENTRED, 1)
-    model.named_vars[centred.name] = centred
+    value, renamed = model.rvs_to_values[centred], f"{name}_centered"
+    while renamed in model.named_vars:
+        renamed += "_"
+    centred.name, value.name = renamed, value.name.replace(name, renamed, 1)
+    model.named_vars[renamed] = centred
     if dims:
-        model.named_vars_to_dims[centred.name] = dims
+        model.named_vars_to_dims[renamed] = dims
     rows = [model[term].reshape((-1, *centred.shape)) for term in terms]
     pm.Deterministic(name, centred - pt.dot(means, pt.concatenate(rows)), model, dims or None)
-    return _Intercept(name, terms, means)
+    return _Intercept(name, renamed, terms, means)
+
+
+def _non_centred(model: pm.Model) -> list[_NonCentred]:
+    """Find each Deterministic that is the product of its own offset and one other variable."""
+    found, named = [], set(model.named_vars.values())
+    for x in model.deterministics:
+        factors = {v.name for v in ancestors(x.owner.inputs, named) if v in named}
+        is_of_rows = "__obs__" in model.named_vars_to_dims.get(x.name, ())
+        if (offset := f"{x.name}_offset") in factors and len(factors) == 2 and not is_of_rows:
+            found.append(_NonCentred(x.name, offset, *factors - {offset}))
+    return found
+
+
+def in_bambis_order(posterior: Any) -> Any:
+    """A Dataset of draws with the dims of groups last, where Bambi's `predict` looks for them."""
+    return posterior.transpose(
+        ..., *(dim for dim in posterior.dims if dim.endswith("__factor_dim"))
+    )
 
 
 def with_helpers(model: pm.Model, posterior: Any) -> Any:
     """Bambi's draws as a Dataset, with the free variables that it leaves out or moves."""
-    if not is_bambi(model):
+    if not (kept := bambi_of(model)):
         return posterior
     posterior = posterior.copy()
-    for each in model.bambi_intercepts:
-        if each.name + _CENTRED not in posterior and {each.name, *each.terms} <= set(posterior):
+    for each in kept.intercepts:
+        if each.centred not in posterior and {each.name, *each.terms} <= set(posterior):
             own = posterior[each.name]
             columns = [posterior[term].transpose(*own.dims, ...).values for term in each.terms]
             coefficients = np.concatenate([x.reshape(*own.shape, -1) for x in columns], axis=-1)
-            posterior[each.name + _CENTRED] = own + coefficients @ each.means
-    for name in (rv.name for rv in model.free_RVs if rv.name.endswith(_OFFSET)):
-        effect = name.removesuffix(_OFFSET)
-        if name not in posterior and {effect, f"{effect}_sigma"} <= set(posterior):
-            posterior[name] = posterior[effect] / posterior[f"{effect}_sigma"]
+            posterior[each.centred] = own + coefficients @ each.means
+    for effect in kept.non_centred:
+        if effect.offset not in posterior and {effect.name, effect.scale} <= set(posterior):
+            posterior[effect.offset] = posterior[effect.name] / posterior[effect.scale]
     return posterior

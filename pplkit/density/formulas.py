@@ -6,13 +6,19 @@ import numpy as np
 import pymc as pm
 import pytensor.scalar as ps
 from pymc.distributions.transforms import Ordered
-from pytensor.compile import ViewOp
+from pytensor.compile.ops import TypeCastingOp
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, get_idx_list
 
+from pplkit.density.distribution import (
+    family_of,
+    has_dims,
+    is_distribution,
+    transposition,
+    without_dims,
+)
 from pplkit.density.model import PLACEHOLDER, Density
-from pplkit.density.variable import family_of, is_distribution
 
 # What each family calls the parameters in PyMC's graph. A dash leaves one out, and a rate is held
 # there as a scale.
@@ -37,7 +43,7 @@ _INFIX = {
 _UNSEEN = ("Alloc", "SpecifyShape", "Reshape", "Squeeze", "DeepCopyOp", "CheckParameterValue")
 # The other functions that are shown. The rest are written f(...).
 _NAMED = {
-    **{name: name for name in ("sum", "softmax", "cholesky")},
+    **{name: name for name in ("sum", "softmax", "cholesky", "shape")},
     **{"cumop": "cumsum", "makevector": "vector", "join": "join"},
 }
 # Longer constants are given by their size, and deeper or longer expressions by what they read.
@@ -46,9 +52,11 @@ _LISTED, _DEEPEST, _LONGEST = 4, 10, 160
 
 def formulas(model: pm.Model, density: Density) -> list[str]:
     """A line for each variable, Deterministic and Potential, with the data last."""
-    printer, lines = _Printer(model, density), []
-    named = [x for x in model.named_vars.values() if x not in model.data_vars]
-    for x in sorted(named, key=model.observed_RVs.__contains__):
+    named = list(model.named_vars.values())
+    plain = without_dims(named) if any(map(has_dims, named)) else named
+    printer, lines = _Printer(dict(zip(named, plain, strict=True)), density), []
+    shown = [x for x in named if x not in model.data_vars]
+    for x in sorted(shown, key=model.observed_RVs.__contains__):
         dims = ", ".join(filter(None, model.named_vars_to_dims.get(x.name, ())))
         left = f"{x.name}[{dims}]" if dims else x.name
         if x in model.potentials:
@@ -60,10 +68,17 @@ def formulas(model: pm.Model, density: Density) -> list[str]:
 
 
 class _Printer:
-    def __init__(self, model: pm.Model, density: Density) -> None:
-        self.density, self.named = density, set(model.named_vars.values())
+    def __init__(self, plain: dict[Any, Any], density: Density) -> None:
+        """`plain` has each named variable's graph without the ops of `pymc.dims`."""
+        self.density, self.plain = density, plain
+        self.named = {x: x.name for x in plain}
+        for original, x in plain.items():
+            inner = transposition(x)[0] if original in density.graphs.values else _uncast(x)
+            self.named |= dict.fromkeys([inner, x], original.name)
 
-    def body(self, x: Any) -> str:
+    def body(self, original: Any) -> str:
+        x = self.plain[original]
+        x = transposition(x)[0] if original in self.density.graphs.values else _uncast(x)
         text = self._expanded(x, 0)[0]
         return text if len(text) <= _LONGEST else self._in_brief(x)
 
@@ -73,12 +88,12 @@ class _Printer:
         return f"f({', '.join(self._reads(x))})"
 
     def _reads(self, x: Any) -> list[str]:
-        return sorted(v.name for v in ancestors([x], self.named) if v in self.named)
+        return sorted({self.named[v] for v in ancestors([x], self.named) if v in self.named})
 
     def _text(self, x: Any, depth: int, binding: int = -1) -> str:
         """In brackets if it binds less tightly than that."""
         if x in self.named:
-            return x.name
+            return self.named[x]
         if not (is_distribution(x) or self._reads(x)):
             return _constant(np.squeeze(self.density.lower.value(x)))
         if depth >= _DEEPEST and not is_distribution(x):
@@ -91,7 +106,9 @@ class _Printer:
         scalar, name = getattr(op, "scalar_op", None), type(getattr(op, "core_op", op)).__name__
         if is_distribution(x):
             return self._distribution(x, depth + 1), _ATOM
-        is_copy = isinstance(scalar, ps.Cast | ps.Identity) or isinstance(op, DimShuffle | ViewOp)
+        is_copy = isinstance(scalar, ps.Cast | ps.Identity) or isinstance(
+            op, DimShuffle | TypeCastingOp
+        )
         if isinstance(op, DimShuffle) and list(op.shuffle) != sorted(op.shuffle):
             return f"{self._text(inputs[0], depth + 1, _ATOM)}ᵀ", _ATOM
         if is_copy or name in _UNSEEN or isinstance(scalar, ps.Second):
@@ -134,6 +151,12 @@ class _Printer:
             text = self._text(_reciprocal(parameter) if label == "rate" else parameter, depth)
             shown += [f"{label} = {text}" if label else text] * (label != "-")
         return f"{family.replace('WeibullBeta', 'Weibull')}({', '.join(shown)})"
+
+
+def _uncast(x: Any) -> Any:
+    """Return the variable of `pymc.dims` that a plain one is a view of, or else that itself."""
+    is_view = x.owner and isinstance(x.owner.op, TypeCastingOp) and has_dims(x.owner.inputs[0])
+    return x.owner.inputs[0] if is_view else x
 
 
 def _reciprocal(x: Any) -> Any:

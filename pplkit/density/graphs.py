@@ -15,9 +15,9 @@ from pymc.model.transform.basic import remove_minibatched_nodes
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
-from pytensor.tensor.subtensor import AdvancedSubtensor
 from scipy import sparse
 
+from pplkit.density.distribution import distribution_of, has_dims
 from pplkit.errors import InputError, NotApplicableError
 from pplkit.graph import backend
 from pplkit.numerics.arrays import Array
@@ -60,6 +60,7 @@ class Graphs:
         self.potentials = list(model.potentials)
         self.deterministics = list(model.deterministics)
         self.data = list(model.data_vars)
+        self.dims = dict(model.named_vars_to_dims)
         try:
             terms = conditional_logp(self.values, warn_rvs=False)
             self.initial = make_initial_point_expression(
@@ -81,10 +82,6 @@ class Graphs:
         used = [*self.terms.values(), *self.observed.values(), *self.potentials]
         self.inputs_of_density = set(ancestors(used))
         everything = list(ancestors([*used, *self.deterministics, *model.basic_RVs, *self.data]))
-        lookups = (
-            v.owner for v in everything if v.owner and isinstance(v.owner.op, AdvancedSubtensor)
-        )
-        self.indices = {index for node in lookups for index in node.inputs[1:]}
         held = {v: v.get_value(borrow=True) for v in everything if isinstance(v, SharedVariable)}
         self.shared = [v for v, value in held.items() if isinstance(value, np.ndarray)]
         self.has_sparse_data = any(map(sparse.issparse, held.values()))
@@ -131,7 +128,12 @@ class Reference:
 
 
 def _transform(rv: Any, transform: Any) -> Transform:
-    is_default = type(transform) is type(_default_transform(rv.owner.op, rv))
+    distribution = distribution_of(rv)
+    default = type(_default_transform(distribution.owner.op, distribution))
+    # Each transform of `pymc.dims` has the name of the plain class that it stands for.
+    is_default = type(transform) is default or (
+        has_dims(rv) and type(transform).__name__ in [base.__name__ for base in default.__mro__]
+    )
     if isinstance(transform, CircularTransform):  # on the whole line its density repeats for ever
         transform = Interval(-np.pi, np.pi)
     forward = transform.forward(rv, *rv.owner.inputs)

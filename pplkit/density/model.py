@@ -13,10 +13,11 @@ from pytensor.graph.traversal import ancestors
 from pytensor.scalar import Cast
 
 from pplkit.density.bambi import from_bambi, is_bambi
+from pplkit.density.distribution import family_of
 from pplkit.density.graphs import Graphs, full_data
 from pplkit.density.start import feasible_start
 from pplkit.density.target import GraphTarget
-from pplkit.density.variable import Variable, family_of
+from pplkit.density.variable import Variable
 from pplkit.errors import (
     DataError,
     DiscreteVariableError,

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from pplkit.cache import cached
+from pplkit.density.distribution import distribution_of, family_of
 from pplkit.density.model import Density
 from pplkit.density.prior import unguarded
-from pplkit.density.variable import family_of
 from pplkit.graph.node import Node, Range, ancestry
 from pplkit.graph.ops import elementwise as fn
 from pplkit.graph.ops.matrices import Cholesky
@@ -71,7 +71,7 @@ def _of_variables(density: Density) -> dict[Node, Tail]:
 
 
 def _law(density: Density, rv: Any, tails: dict[Node, Tail]) -> Tail:
-    family, apply = family_of(rv).strip("_"), rv.owner
+    family, apply = family_of(rv).strip("_"), distribution_of(rv).owner
     if family in _BOUNDED:
         return Tail.BOUNDED
     if family == "RandomWalk":

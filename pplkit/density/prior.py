@@ -3,8 +3,9 @@
 import numpy as np
 from pytensor.tensor.random.op import RandomVariable
 
+from pplkit.density.distribution import parameters_of
 from pplkit.density.model import Density
-from pplkit.density.simulate import parameters, simulate
+from pplkit.density.simulate import simulate
 from pplkit.density.variable import Variable
 from pplkit.errors import NotApplicableError
 from pplkit.graph.evaluators.program import Program
@@ -53,7 +54,7 @@ def prior_points(density: Density, count: int, rng: np.random.Generator) -> Arra
         spread[:, target.slices[v]] = density.start[v]
     values = density.natural(spread)
     for i, v in enumerate(density.variables):
-        plain = isinstance(v.rv.owner.op, RandomVariable) and v.family not in _IMPROPER
+        plain = isinstance(v.distribution.owner.op, RandomVariable) and v.family not in _IMPROPER
         rows = slice(None if plain else _FEW)
         if not (plain or v.discrete or v.family == "Mixture"):
             continue
@@ -62,7 +63,8 @@ def prior_points(density: Density, count: int, rng: np.random.Generator) -> Arra
         except (ValueError, NotApplicableError):  # as where its parents make it undefined
             continue
         if v.family in ("Bernoulli", "Categorical"):  # a rare value may hide a mode of its own
-            cases = 2 if v.family == "Bernoulli" else parameters(density, v.rv, {})[0].shape[-1]
+            (p,) = parameters_of(v.distribution)
+            cases = 2 if v.family == "Bernoulli" else density.lower(p).shape[-1]
             values[i][1::2] = rng.integers(cases, size=values[i][1::2].shape)
         if v.transform == "Ordered":
             values[i] = np.sort(values[i].reshape(count, *v.shape)).reshape(count, -1)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pplkit.density.distribution import distribution_of, family_of
 from pplkit.graph.evaluators.program import Program
 from pplkit.graph.lowering.tensor import Shape, Tensor
 from pplkit.graph.node import Node
@@ -49,6 +50,10 @@ class Variable:
         return not self.rv.dtype.startswith("float")
 
     @property
+    def distribution(self) -> Any:
+        return distribution_of(self.rv)
+
+    @property
     def family(self) -> str:
         return family_of(self.rv)
 
@@ -78,14 +83,3 @@ class Variable:
         (values,) = Program([self.free], [(self.backward, self.size)])(np.vstack([far, trial]))
         found = Bijection(values[:2].min(0), values[:2].max(0))
         return found if np.allclose(found.backward(trial), values[2:], rtol=_ROUNDING) else None
-
-
-def is_distribution(x: Any) -> bool:
-    """Whether a variable of PyMC's graph is a draw from one."""
-    return bool(x.owner) and hasattr(x.owner.op, "dist_params")
-
-
-def family_of(rv: Any) -> str:
-    """The distribution's name in PyMC, such as "Normal"."""
-    name = type(rv.owner.op).__name__.removesuffix("RV")
-    return {"InvGamma": "InverseGamma", "NegBinomial": "NegativeBinomial"}.get(name, name)

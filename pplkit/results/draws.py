@@ -1,7 +1,7 @@
 """Draws of a model's variables."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,13 @@ from pplkit.density.model import Density
 from pplkit.density.variable import Variable
 from pplkit.errors import InputError, NotApplicableError
 from pplkit.graph.evaluators.program import Program
+from pplkit.graph.lowering.tensor import Tensor
 from pplkit.graph.node import Node, ancestry, work_of
 from pplkit.graph.ops import elementwise as fn
 from pplkit.graph.ops.draws import is_random
 from pplkit.graph.ops.matrices import Matmul, Solve
 from pplkit.graph.ops.moves import Concat, Gather, restrict
+from pplkit.graph.ops.outcomes import Outcome, parameters_behind
 from pplkit.graph.rewrite import cut_at
 from pplkit.numerics.arrays import Array, Table, columns_of
 from pplkit.numerics.sampled import Sampled
@@ -26,17 +28,23 @@ from pplkit.structure.completion import Values, as_written, underflows
 
 # A product that takes this much work for each element, as a GP does, is kept once computed.
 _DEAR = 300
+# The most numbers in the parameters of an outcome that are kept so.
+_MOST_HELD = 5e7
 
 
 @dataclass(frozen=True)
 class Draws:
-    """Rows of `Values`, chain after chain; `weights` sum to 1 if given."""
+    """Rows of `Values`, chain after chain; `weights` sum to 1 if given.
+
+    `held` has the rows of some more inputs, which stand for results that were dear to compute.
+    """
 
     density: Density
     values: Values
     weights: Array | None = None
     chains: int = 1
     is_chain: bool = False  # whether they are autocorrelated
+    held: Mapping[Node, Array] = field(default_factory=dict)
 
     @classmethod
     def of(cls, density: Density, values: Sequence[Array]) -> "Draws":
@@ -56,12 +64,13 @@ class Draws:
     def rows(self, index: Array) -> "Draws":
         values = {key: x[index] for key, x in self.values.items()}
         weights = None if self.weights is None else self.weights[index]
-        return replace(self, values=values, weights=weights)
+        held = {key: x[index] for key, x in self.held.items()}
+        return replace(self, values=values, weights=weights, held=held)
 
     def resampled(self, count: int, rng: np.random.Generator) -> "Draws":
         """With equal weights, in random order."""
         weights = np.ones(len(self)) if self.weights is None else self.weights
-        return Draws(self.density, self.values).rows(resampled(weights, count, rng))
+        return Draws(self.density, self.values, held=self.held).rows(resampled(weights, count, rng))
 
     @property
     def batch(self) -> int:
@@ -106,6 +115,20 @@ class Draws:
         known = dict(zip(symbols, map(self._kept, dear), strict=True))
         return self._computed(cut, size, rng, known)
 
+    def with_parameters_held(self, outcome: Tensor, rng: Any) -> "tuple[Draws, Tensor]":
+        """Return the draws and an outcome, with its parameters worked out once if they are dear.
+
+        Those of a Gaussian process take a factorisation for each draw, whichever elements are read.
+        """
+        node, size = outcome.node, outcome.size
+        parameters = parameters_behind(node) if isinstance(node.op, Outcome) else []
+        if work_of(parameters) <= _DEAR * size or len(self) * size * len(parameters) > _MOST_HELD:
+            return self, outcome
+        (cut,), inputs = cut_at([node], parameters)
+        rows = self.evaluate(parameters, size, rng)
+        held = {x: values[:, : x.size] for x, values in zip(inputs, rows, strict=True)}
+        return replace(self, held=held), Tensor(cut, outcome.shape)
+
     @cached
     def _kept(self, node: Node) -> Array:
         return self._computed([node], node.size, None, {})[0]
@@ -124,6 +147,7 @@ class Draws:
                     f"Draws of {v.name} round to its bound, so their logs are lost. Use pk.fit."
                 )
         nodes = self.density.unconstrained(nodes, carried)
+        known = known | {x: self.held[x] for x in self.held if x in sources}
         inputs = [v.free if v in carried else v.node for v in read]
         arrays = (self.values[v.free if v in carried else v.name] for v in read)
         program = Program([*inputs, *known], [(node, size) for node in nodes])

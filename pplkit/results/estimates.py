@@ -5,7 +5,6 @@ from functools import partial
 import numpy as np
 
 from pplkit.checks.accuracy import Moments
-from pplkit.density.predictions import growth
 from pplkit.geometry.poles import pole_counts
 from pplkit.geometry.tails import count_moments_of
 from pplkit.graph.node import Node, const
@@ -14,6 +13,7 @@ from pplkit.graph.ops.moves import concat, restrict
 from pplkit.graph.ops.outcomes import conditional_moments
 from pplkit.graph.thresholds import has_steps, is_rounded, margins
 from pplkit.numerics.arrays import Array, evenly
+from pplkit.prediction.moments import growth, noise_counts
 from pplkit.results.draws import Draws
 
 # A threshold is rare if fewer than this many of these many draws cross it.
@@ -21,6 +21,8 @@ _FEW, _DRAWS = 25, 2048
 # What lies past one is looked for on draws spread this many times as widely, or this many for a few
 # elements. It matters if it is this many times further out, in sds, than that spreading is.
 _SPREAD, _SPREAD_IF_FEW, _FEW_ELEMENTS, _FAR = 3, 10, 16, 10
+# The draws at which a prediction's own noise is followed far out.
+_FAR_DRAWS = 64
 
 
 def estimated(draws: Draws, node: Node, size: int, rng: np.random.Generator) -> Moments:
@@ -29,10 +31,13 @@ def estimated(draws: Draws, node: Node, size: int, rng: np.random.Generator) -> 
 
 
 def moment_counts(draws: Draws, node: Node, size: int, walks: bool) -> Array:
-    """How many moments each element has, by its poles and, if it `walks`, the posterior's tails."""
+    """How many moments each element has, by its noise, its poles and, if it `walks`, its tails."""
     density, counts = draws.density, np.full(size, 2)
-    for part, least in growth(node) if is_random(node) else [(node, 0)]:
-        if is_random(part := inverted([part], lambda size: const(1))[0]):  # a new group's effect
+    for part, least in growth(node):
+        if is_random(part):  # It reads a new group's effect, say.
+            values = draws.resampled(_FAR_DRAWS, np.random.default_rng(0)).free
+            counts = np.minimum(counts, noise_counts(density, part, size, values).clip(least))
+        if is_random(part := inverted([part], lambda size: const(1))[0]):
             continue
         if draws.has_all:
             counts = np.minimum(counts, pole_counts(density, part, size, draws.free).clip(least))

@@ -19,7 +19,13 @@ def indexed(
     """
     is_one = len(axes) == 1 and isinstance(index, tuple) and _holds_tuples(axes[0], index)
     keys = index if isinstance(index, tuple) and not is_one else (index,)
-    if len(keys) > len(axes) or any(key is None or key is Ellipsis for key in keys):
+    if any(key is Ellipsis for key in keys):
+        at = next(i for i, key in enumerate(keys) if key is Ellipsis)
+        taken = sum(max(np.ndim(key) * _is_mask(key), 1) for key in keys if key is not None) - 1
+        keys = (*keys[:at], *[slice(None)] * (len(axes) - taken), *keys[at + 1 :])
+    if any(key is None for key in keys):
+        return _with_new_axes(name, axes, keys)
+    if len(keys) > len(axes):
         return keys, []
     places = [
         key if _is_position(key) and not by_label else _place(name, axis, key)
@@ -32,6 +38,23 @@ def indexed(
         x[at] for x, at in zip(axes, places, strict=False) if isinstance(at, slice) or np.ndim(at)
     ]
     return tuple(places), [*left, *axes[len(places) :]]
+
+
+def _with_new_axes(
+    name: str, axes: Sequence[pd.Index], keys: tuple[Any, ...]
+) -> tuple[tuple[Any, ...], list[pd.Index]]:
+    """The same for an index with None in it."""
+    places, left = indexed(name, axes, tuple(key for key in keys if key is not None))
+    given = iter(places)
+    places = tuple(key if key is None else next(given) for key in keys)
+    kept = [x is None for x in places if x is None or isinstance(x, slice) or np.ndim(x)]
+    for position in np.flatnonzero(kept) if left else ():
+        left.insert(position, pd.RangeIndex(1))
+    return places, left
+
+
+def _is_mask(key: Any) -> bool:
+    return not isinstance(key, tuple) and np.asarray(key).dtype == bool
 
 
 def _holds_tuples(axis: pd.Index, key: tuple[Any, ...]) -> bool:

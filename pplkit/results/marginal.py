@@ -15,6 +15,15 @@ from pplkit.errors import InputError
 from pplkit.graph.lowering.tensor import Tensor, tensor
 from pplkit.numerics.arrays import Array
 from pplkit.numerics.laws import Law
+from pplkit.results.alignment import (
+    PRODUCTS,
+    Axes,
+    aligned,
+    broadcast_axes,
+    in_order,
+    result_axes,
+    with_axes,
+)
 from pplkit.results.labels import indexed
 from pplkit.results.naming import labels_of
 from pplkit.results.quantity import Quantity
@@ -46,7 +55,8 @@ class Marginal(NDArrayOperatorsMixin):
     mean or sd that does not exist is infinite.
 
     Operators, NumPy's ufuncs, `sum` and `@` on marginals of one fit give another, which respects
-    their joint posterior: ``fit["p"]["B"] - fit["p"]["A"]``. A comparison gives an event.
+    their joint posterior: ``fit["p"]["B"] - fit["p"]["A"]``. A comparison gives an event. A
+    Series, DataFrame or DataArray is lined up with a marginal by its labels, and results keep them.
 
     Attributes
     ----------
@@ -244,7 +254,8 @@ class Marginal(NDArrayOperatorsMixin):
     def quantity(self) -> Quantity:
         """Its elements as a function of the model's variables."""
         whole = self._refined.quantity
-        return Quantity(self.name, whole.value.picked(self.elements), whole.dtype)
+        value = (whole.joint or whole.value).picked(self.elements)
+        return Quantity(self.name, value, whole.dtype, processes=whole.processes)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         options.pop("out", None)  # as in `+=`, which makes a new marginal
@@ -270,26 +281,50 @@ class Marginal(NDArrayOperatorsMixin):
         return self._applied("sum", [self], axis=axis)
 
     def _applied(self, function: str, operands: Sequence[Any], **options: Any) -> "Marginal":
-        source = self.source
-        value, dtype = applied(function, [self._operand(x) for x in operands], **options)
+        quantities = [x.quantity for x in operands if isinstance(x, Marginal)]
+        processes = frozenset().union(*(x.processes for x in quantities))
+        if len(dict(processes)) < len(processes):
+            raise InputError(
+                f"{' and '.join(x.name for x in quantities)} are at inputs of a Gaussian process "
+                "that were given in separate calls, so their dependence is not known. Predict at "
+                "all the inputs in one call, and index the result."
+            )
+        values, axes = zip(
+            *(self._operand(function, operands, i) for i in range(len(operands))), strict=True
+        )
+        value, dtype = applied(function, values, **options)
         names = (x.name if isinstance(x, Marginal) else shorten(str(x), _SHOWN) for x in operands)
-        found = source.marginal_of(Quantity(f"{function}({', '.join(names)})", value, dtype))
-        alike = (x.axes for x in operands if isinstance(x, Marginal) and x.shape == found.shape)
-        found.axes = next(alike, found.axes)
+        name = f"{function}({', '.join(names)})"
+        found = self.source.marginal_of(Quantity(name, value, dtype, processes=processes))
+        labels = result_axes(function, axes, options.get("axis"))
+        if tuple(map(len, labels)) == found.shape:
+            found.axes = labels
         return found
 
-    def _operand(self, x: Any) -> tuple[Tensor, str]:
+    def _operand(
+        self, function: str, operands: Sequence[Any], i: int
+    ) -> tuple[tuple[Tensor, str], Axes]:
+        """Return one of a function's operands with its dtype, and its axes."""
+        x = operands[i]
         if isinstance(x, Marginal):
             if x.source.make_draws is not self.source.make_draws:
                 raise InputError(
                     f"{self.name} and {x.name} are from different fits, so they have no joint "
                     "posterior. Put both in one model."
                 )
-            return x.quantity.value, x.quantity.dtype
-        values = np.asarray(x)
+            return (x.quantity.value, x.quantity.dtype), x.axes
+        values, own = with_axes(x)
         if values.dtype.kind not in "biuf" or np.ma.is_masked(x) or np.isnan(values).any():
             raise InputError(f"{self.name} can be combined only with numbers; got {x!r:.60}.")
-        return tensor(values), {"b": "bool", "f": "float64"}.get(values.dtype.kind, "int64")
+        if not own:
+            own = [pd.RangeIndex(length) for length in values.shape]
+        elif function in PRODUCTS and self.axes:
+            mine, theirs = (-1, -min(2, len(own))) if i else (-min(2, len(self.axes)), -1)
+            values, own[theirs] = in_order(self.name, values, theirs, own[theirs], self.axes[mine])
+        else:
+            axes = broadcast_axes([each.axes for each in operands if isinstance(each, Marginal)])
+            values, own = aligned(self.name, values, own, axes)
+        return (tensor(values), {"b": "bool", "f": "float64"}.get(values.dtype.kind, "int64")), own
 
     def __bool__(self) -> bool:
         if isinstance(self.law, Refined) and self.quantity.dtype == "bool":

@@ -13,7 +13,9 @@ from arviz_stats.base import array_stats
 
 from pplkit.cache import cached
 from pplkit.checks.accuracy import Moments
+from pplkit.density.bambi import bambi_of, in_bambis_order
 from pplkit.density.model import Density
+from pplkit.graph.lowering.tensor import Tensor
 from pplkit.graph.node import Node, work_of
 from pplkit.graph.ops.moves import Gather
 from pplkit.graph.ops.outcomes import Outcome
@@ -31,6 +33,7 @@ DEFAULT_DRAWS = 4000
 # More draws are taken by doubling, with this much to spare, up to these many times what the fit
 # has for chains and for independent draws, this many numbers and this work.
 _SPARE, _MOST_FOR_CHAINS, _MOST, _ROOM, _WORK = 1.2, 16, 64, 3e7, 5e9
+_LOG_DENSITIES = "log_likelihood", "log_prior"
 
 
 class ExactForm(Protocol):
@@ -132,9 +135,8 @@ class Posterior:
     def _more(self, count: int) -> Draws | None:
         return self.make_more(count)
 
-    def for_simulating(self, quantity: Quantity, count: int, room: float) -> Draws:
+    def for_simulating(self, sample: Draws, value: Tensor, count: int, room: float) -> Draws:
         """The draws behind those of a prediction: the sample, repeated if that is cheap."""
-        sample, value = self.sample, quantity.value
         if isinstance(value.node.op, Outcome) and len(sample) * value.size <= _ROOM:
             repeats = max(1, int(min(count, room / value.size)) // len(sample))
             return sample.rows(np.tile(np.arange(len(sample)), repeats))
@@ -228,7 +230,25 @@ class Posterior:
         }
         # Copies, or editing `idata` would edit the model's data.
         groups = {name: deepcopy(dict(group)) for name, group in others.items() if group}
-        return arviz_base.from_dict({"posterior": posterior, **groups}, **self.labelling())
+        log_densities = {name: groups.pop(name) for name in _LOG_DENSITIES if name in groups}
+        labelling = self.labelling()
+        tree = arviz_base.from_dict({"posterior": posterior, **groups}, **labelling)
+        for name, group in log_densities.items():
+            dims: dict[Any, Any] = {
+                key: self._term_dims(key, labelling["dims"], x.ndim - 2) for key, x in group.items()
+            }
+            tree[name] = arviz_base.dict_to_dataset(
+                group, dims=dims, coords=labelling["coords"], sample_dims=labelling["sample_dims"]
+            )
+        if bambi_of(self.model):
+            tree["posterior"] = in_bambis_order(tree["posterior"].to_dataset())
+        return tree
+
+    def _term_dims(self, name: str, dims: Mapping[str, list[str]], ndim: int) -> list[str]:
+        """The dims of a variable's log density, less those that a joint density sums over."""
+        term = next((term for term in self.density.terms if term.name == name), None)
+        own = term and getattr(term.graph.type, "dims", None)
+        return list(own) if own else dims.get(name, [])[:ndim]
 
     def labelling(self) -> dict[str, Any]:
         """The dims and coords, as ArviZ takes them."""

@@ -1,6 +1,6 @@
 """Anything that has a marginal: a variable, a Deterministic, a function of those, a prediction."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,11 +18,22 @@ _FEW_LABELS = 8
 
 @dataclass(frozen=True)
 class Quantity:
-    """`value` is a function of the variables' natural values, and perhaps of random draws."""
+    """`value` is a function of the variables' natural values, and perhaps of random draws.
+
+    Attributes
+    ----------
+    joint
+        For a prediction, its elements with their dependence on each other and on other predictions.
+        Its `value` need only give each of them the right marginal law.
+    processes
+        The axis of each Gaussian process that it reads at new places, with a mark of that draw.
+    """
 
     name: str
     value: Tensor
     dtype: str
+    joint: Tensor | None = None
+    processes: frozenset[tuple[Hashable, object]] = frozenset()
 
     @classmethod
     def of(cls, density: Density, name: str) -> "Quantity":

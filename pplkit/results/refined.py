@@ -15,8 +15,9 @@ from pplkit.checks.accuracy import Errors, Moments, is_long_tailed, noise_limit,
 from pplkit.checks.verdict import ENDS
 from pplkit.density.moments import has_every_moment
 from pplkit.errors import NotApplicableError, UntrustedFitWarning
+from pplkit.graph.lowering.tensor import Tensor
 from pplkit.graph.ops.draws import is_random
-from pplkit.graph.ops.outcomes import conditional_moments
+from pplkit.graph.ops.outcomes import conditional_moments, elements_of
 from pplkit.numerics.arrays import Array, blocks, columns_of, evenly, weighted_moments
 from pplkit.numerics.laws import NUDGE, Law, or_infinite
 from pplkit.numerics.sampled import Sampled, Tail
@@ -80,13 +81,14 @@ class Refined(Law):
         quantity, size = self.quantity, self.quantity.value.size
         if not is_random(quantity.value.node):
             return self.source.sample.law(quantity)
-        behind = self.source.for_simulating(quantity, _PREDICTIVE_DRAWS, _ROOM)
+        sample, value = self._held
+        behind = self.source.for_simulating(sample, value, _PREDICTIVE_DRAWS, _ROOM)
         weights = None if behind.weights is None else behind.weights / behind.weights.sum()
 
         @cache
         def drawn(count: int) -> Array:
             rows = behind.rows(evenly(np.arange(len(behind)), count))
-            return rows.evaluate([quantity.value.node], size, self.source.rng())[0]
+            return rows.evaluate([value.node], size, self.source.rng())[0]
 
         # Enough are drawn now to show bad parameters. Means and sds do not need the others.
         drawn(min(len(behind), max(1, _ROOM // max(size, 1))))
@@ -97,6 +99,10 @@ class Refined(Law):
             weights,
             quantity.discrete,
         )
+
+    @cached_property
+    def _held(self) -> tuple[Draws, Tensor]:
+        return self.source.sample.with_parameters_held(self.quantity.value, self.source.rng())
 
     @cached_property
     def _was_checked(self) -> Array:
@@ -194,6 +200,9 @@ class Refined(Law):
         is_drawn = is_random(node) and len(conditional_moments(node)) == 1
         if is_drawn and sample is source.sample and isinstance(self.own, Sampled):
             found = Moments.weighted(self.own.fetch(elements), self.own.weights)
+        elif sample is source.sample:
+            held, value = self._held
+            found = estimated(held, elements_of(value.node, elements), elements.size, source.rng())
         else:
             found = estimated(sample, node, elements.size, source.rng())
         noise = noise_of(found, quantity.columns(elements.size, self._label))

@@ -132,7 +132,7 @@ def blanket(density: Density, variable: Variable) -> Rows:
 
 def support(density: Density, variable: Variable) -> tuple[float, float]:
     """Bounds on the values of a discrete variable; infinite where none is known."""
-    family, node = variable.family, variable.rv.owner
+    family, node = variable.family, variable.distribution.owner
     if family == "Bernoulli":
         return 0, 1
     if family not in ("Categorical", "DiscreteUniform", "Binomial", "BetaBinomial", "Multinomial"):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from pplkit.cache import cached
+from pplkit.density.distribution import is_transposed, parameters_of
 from pplkit.density.model import Density
 from pplkit.density.variable import Variable
 from pplkit.graph.lowering.tensor import broadcast
@@ -71,7 +72,9 @@ def _as_normal(density: Density, v: Variable | None) -> Node | None:
     """A normal's kernel in place of a bell-shaped prior with a learnt scale, if `v` has one."""
     if v is None or v.family not in _BELLS or v.transform or v.size <= _FEW:
         return None
-    parameters = v.rv.owner.op.dist_params(v.rv.owner)[-2:]
+    if is_transposed(v.rv):
+        return None
+    parameters = parameters_of(v.distribution)[-2:]
     centre, scale = (broadcast(density.lower(x), v.shape) for x in parameters)
     z = (v.node - centre) / (_BELLS[v.family] * scale)
     return None if scale.constant else -0.5 * total(z**2.0, v.size)

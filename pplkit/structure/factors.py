@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from pytensor.tensor.linalg import MatrixInverse
 
+from pplkit.density.distribution import distribution_of, family_of, is_transposed
 from pplkit.density.model import Density, Term
-from pplkit.density.simulate import whole
-from pplkit.density.variable import family_of
 from pplkit.graph.lowering.tensor import Tensor, broadcast, tensor
 from pplkit.graph.node import Node, Operand, as_node, const
 from pplkit.graph.ops import elementwise as fn
@@ -147,9 +146,9 @@ def factor_of(density: Density, term: Term) -> Factor:
     """Read a term's family and parameters from the model's graph."""
     if term.rv is None:
         return Factor(term, "Potential", {}, None)
-    rv = whole(term.rv)
-    family, node = family_of(rv), rv.owner
-    if family not in (*_ELEMENTWISE, *_MULTIVARIATE) or not hasattr(node.op, "dist_params"):
+    family, node = family_of(term.rv), distribution_of(term.rv).owner
+    has_rule = family in (*_ELEMENTWISE, *_MULTIVARIATE) and hasattr(node.op, "dist_params")
+    if not has_rule or is_transposed(term.rv):
         return Factor(term, family, {}, _quadratic(density, term))
     given = [density.lower(parameter) for parameter in node.op.dist_params(node)]
     x = density.lower(term.rv)

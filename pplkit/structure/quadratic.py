@@ -72,11 +72,11 @@ def decompose(
     products = [n for n in products if not inexact(n)]
     # A product counts only if the density is linear in it, which its own slope shows.
     _, slopes, symbols = _slopes(logp, inputs, affine, products)
-    exact = [n for n in products if slopes[n].sources.isdisjoint(symbols.values())]
+    exact = [n for n in products if _is_linear_in(n, slopes, symbols)]
     cut, slopes, symbols = _slopes(logp, inputs, affine, exact)
     pieces, predictors = [], []
     for node, slope in slopes.items():
-        if not slope.sources.isdisjoint(symbols.values()):
+        if not _is_linear_in(node, slopes, symbols):
             predictors.append(Predictor(node, symbols[node], slope))
         elif node in exact:
             pieces.append(Piece(node.size, slope, "product", *_factors(node)))
@@ -85,6 +85,12 @@ def decompose(
     settled = set(symbols.values()) - {p.symbol for p in predictors}
     (rest,) = substitute([cut], dict.fromkeys(settled, 0.0))
     return Decomposition(pieces, predictors, rest, is_cut_off)
+
+
+def _is_linear_in(node: Node, slopes: dict[Node, Node], symbols: dict[Node, Node]) -> bool:
+    """Its own slope is fixed, and no other slope reads it, as one may through a sign or a step."""
+    is_read = any(symbols[node] in slope.sources for slope in slopes.values())
+    return not is_read and slopes[node].sources.isdisjoint(symbols.values())
 
 
 def _past_guard(node: Node, args: Sequence[Node]) -> Node | None:

@@ -20,9 +20,9 @@ from pplkit.numerics.arrays import Array
 from pplkit.results.comparison import Measurements
 from pplkit.results.fit import Fit, NoTrustedFitError
 from pplkit.workflow.check import run_check
+from pplkit.workflow.extend import replicated_data
 from pplkit.workflow.fit import method_named
 from pplkit.workflow.measure import error_table
-from pplkit.workflow.predict import replicated_data
 
 if TYPE_CHECKING:
     from pplkit.report.page import Block

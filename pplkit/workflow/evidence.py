@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pplkit.density.distribution import family_of
 from pplkit.density.model import Density
 from pplkit.density.prior import cut_by_transform, improper
-from pplkit.density.variable import Variable, family_of
+from pplkit.density.variable import Variable
 from pplkit.errors import ImproperPosteriorError, InputError, NotApplicableError
 from pplkit.methods.bridge import bridge
 from pplkit.methods.registry import METHODS

@@ -1,19 +1,32 @@
-"""Check new values for a model's `pm.Data`, and give a prediction its shape and its labels."""
+"""Check new values for a model's `pm.Data`, and turn a prediction into a labelled marginal."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pplkit.density.model import Density
-from pplkit.density.simulate import data_behind
-from pplkit.errors import DataError, InputError
-from pplkit.numerics.arrays import Array
+from pplkit.errors import DataError, InputError, PplkitError, TooLargeError
+from pplkit.graph.lowering.tensor import Tensor
+from pplkit.graph.ops.draws import is_random
+from pplkit.methods.run import DEFAULT_DRAWS, MAX_STORED
+from pplkit.numerics.arrays import Array, evenly
+from pplkit.numerics.laws import Law
+from pplkit.prediction.conditional import Prediction
+from pplkit.prediction.families import family_drawn
+from pplkit.prediction.generative import Generative
+from pplkit.prediction.request import Given, Request
 from pplkit.results.fit import Fit
 from pplkit.results.marginal import Marginal
-from pplkit.results.naming import as_index
+from pplkit.results.naming import Naming, as_index
 from pplkit.results.posterior import Posterior
+from pplkit.results.quantity import Quantity
+from pplkit.structure.factors import named_parameters
+from pplkit.structure.predictive import FAMILIES, compound
+
+# The draws at which a longer model is tested.
+_TESTED = 3
 
 
 def source_of(fit: Fit) -> Posterior:
@@ -25,106 +38,143 @@ def source_of(fit: Fit) -> Posterior:
     return fit.source
 
 
-def labelled(found: Marginal, axes: list[pd.Index], coords: Mapping[str, Any] | None) -> Marginal:
-    """With `coords` in place of those `axes`: each by its dim's name, or on the first with none."""
-    if not isinstance(coords, Mapping | None):
-        raise InputError(f"coords must map dims to labels; got a {type(coords).__name__}.")
-    for dim, labels in (coords or {}).items():
-        names = [axis.name for axis in axes]
-        if dim not in names and None not in names:
-            raise InputError(f"{found.name} has no dim {dim!r}; it has {names}.")
-        axis, index = names.index(dim if dim in names else None), as_index(labels, dim)
-        if len(index) != found.shape[axis]:
-            raise InputError(f"{dim} needs {found.shape[axis]} labels; got {len(index)}.")
-        axes[axis] = index
-    found.axes = axes
-    return found
+def few_draws(source: Posterior) -> list[Array]:
+    """Return the free variables at a few draws, for the tests of a longer model."""
+    draws = source.make_draws(_TESTED, source.rng())
+    draws = draws if draws.has_all else source.sample.require_all("Prediction")
+    return [evenly(x, _TESTED) for x in draws.free]
 
 
-def new_data(source: Posterior, data: Mapping[str, Any]) -> dict[Any, Array]:
-    """The values by variable, with the lengths of the dims that they change."""
-    density, naming = source.density, source.naming
-    known = {v.name: v for v in density.graphs.data if v in density.data}
+def require_room(rows: int, size: int) -> None:
+    if rows * size > MAX_STORED:
+        raise TooLargeError(
+            f"{rows:,} draws of {size:,} observations are past the limit of {MAX_STORED:,} stored "
+            "numbers. Use fewer draws or rows."
+        )
+
+
+@contextmanager
+def explained(name: str, given: Mapping[Any, Given]) -> Iterator[None]:
+    """Name the data behind an error that arises when a prediction is worked out."""
+    try:
+        yield
+    except PplkitError:
+        raise
+    except (ValueError, IndexError, TypeError) as error:
+        shapes = ", ".join(f"{x.name} of shape {new.values.shape}" for x, new in given.items())
+        raise DataError(
+            f"{name} cannot be predicted{f' from {shapes}' if shapes else ''}: a value is "
+            f"impossible, or a length does not fit the model ({error})."
+        ) from error
+
+
+# The data
+
+
+def new_data(graph: Generative, naming: Naming, data: Mapping[str, Any]) -> dict[Any, Given]:
+    """Return the values that are given for each `pm.Data` or observed variable."""
     if not isinstance(data, Mapping | pd.DataFrame):
         raise InputError(f"data must map names of pm.Data to values; got a {type(data).__name__}.")
-    new: dict[Any, Array] = {}
+    known = {x.name: x for x in graph.density.graphs.data if x in graph.data}
+    observed = {source.name: x for x, source in graph.sources.items() if source.is_observed}
+    found = {}
     for name, given in data.items():
-        if name not in known:
+        if name not in known | observed:
             raise InputError(
                 f"{name!r} is not a pm.Data of the model. Choose from: "
                 f"{', '.join(known) or 'none'}."
             )
-        dims = naming.dims.get(name, ())
-        aligned = _aligned(given, [naming.coords.get(dim or "", ()) for dim in dims])
-        value = _like(name, aligned, density.data[known[name]])
-        _require_usable(density, known[name], value)
-        new[known[name]] = value.astype(known[name].dtype)
-        for dim, length in zip(dims, value.shape, strict=False):
-            if dim and source.model.dim_lengths[dim] in density.data:
-                new[source.model.dim_lengths[dim]] = np.asarray(length)
-    return new
+        variable = (known | observed)[name]
+        old = graph.values_of(variable)
+        given = _in_models_order(given, naming.axes(name, old.shape))
+        values = _like(name, given, old)
+        if (values.astype(variable.dtype) != values).any() and "float" not in variable.dtype:
+            raise DataError(
+                f"{name} holds values of type {variable.dtype}, and the new ones are not."
+            )
+        is_labelled = isinstance(given, pd.Series | pd.DataFrame) and given.ndim == old.ndim
+        found[variable] = Given(values.astype(variable.dtype), given.axes if is_labelled else ())
+    return found
 
 
-def _aligned(given: Any, coords: list[Any]) -> Any:
-    """Put a pandas object's named rows or columns in the order of the model's coords."""
-    for axis, labels in enumerate(
-        coords[: given.ndim] if isinstance(given, pd.Series | pd.DataFrame) else []
-    ):
-        index = given.axes[axis]
-        named = labels and all(isinstance(label, str) for label in labels)
-        if named and index.is_unique and len(index) == len(labels) and set(index) == set(labels):
-            given = given.reindex(list(labels), axis=axis)
+def _in_models_order(given: Any, axes: list[pd.Index]) -> Any:
+    """Put a pandas object's rows or columns in the order of the model's, if they have its names."""
+    if isinstance(given, pd.Series | pd.DataFrame):
+        for i, (index, labels) in enumerate(zip(given.axes, axes[-given.ndim :], strict=False)):
+            is_named = labels.inferred_type == "string" and index.is_unique
+            if is_named and len(index) == len(labels) and set(index) == set(labels):
+                given = given.reindex(labels, axis=i)
     return given
 
 
 def _like(name: str, given: Any, old: Array) -> Array:
     try:
+        if isinstance(given, pd.Series | pd.DataFrame):
+            given = given.astype(float)  # This turns pandas's own missing values into NaN.
         value = np.ma.asarray(given, dtype=float).filled(np.nan)
     except (TypeError, ValueError) as error:
         raise DataError(f"The new {name} is not numeric: {error}") from error
-    if value.ndim == old.ndim - 1 and value.shape == old.shape[1:]:  # a single row
+    if value.ndim == old.ndim - 1 and value.shape == old.shape[1:]:  # It is a single row.
         value = value[None]
     if value.ndim != old.ndim or not value.size:
         raise DataError(f"The new {name} has shape {value.shape}, but the model's has {old.shape}.")
-    if np.isnan(value).any() or (np.isinf(value).any() and np.isfinite(old).all()):
+    if np.isnan(value).any() or (np.isinf(value).any() and not np.isinf(old).any()):
         raise DataError(f"The new {name} holds NaN, infinity or masked values.")
     return value
 
 
-def new_shape(
-    density: Density, variable: Any, old: tuple[int, ...], new: dict[Any, Array]
-) -> tuple[int, ...]:
-    """`old`, with each axis taking the new length of the data that had its old one."""
-    shape = list(old)
-    set_by: dict[int, str] = {}
-    for data in filter(new.__contains__, density.graphs.data):
-        for before, after in zip(density.data[data].shape, new[data].shape, strict=True):
-            if before != after and before in old:
-                axis = old.index(before)
-                if set_by.setdefault(axis, data.name) != data.name and shape[axis] != after:
-                    raise InputError(
-                        f"{data.name} has {after} rows but {set_by[axis]} has {shape[axis]}."
-                    )
-                shape[axis] = after
-    behind = data_behind(density, variable) - set(new)
-    for axis, name in set_by.items():
-        stale = [
-            v.name
-            for v in density.graphs.data
-            if v in behind and density.data[v].shape[:1] == (old[axis],)
-        ]
-        if stale and old[axis] > 1:
-            raise InputError(f"{name} has a new length, so {', '.join(stale)} must be given too.")
-    return tuple(shape)
+# The result
 
 
-def _require_usable(density: Density, data: Any, value: Array) -> None:
-    if data.dtype.startswith("float"):
-        return
-    if (value.astype(data.dtype) != value).any():
-        raise DataError(f"{data.name} holds values of type {data.dtype}, and the new ones are not.")
-    if data in density.graphs.indices and value.min() < 0 <= density.data[data].min():
-        raise DataError(
-            f"The new {data.name} holds {value.min():g}, which would index from the end. pandas "
-            "gives -1 to a category that it has not seen, and the model has no effect for it."
-        )
+def marginal_of(source: Posterior, variable: Any, request: Request, found: Prediction) -> Marginal:
+    """Return a prediction's marginal, which is analytic where the fit allows that."""
+    law = _analytic(source, found.marginals)
+    if law is None:
+        draws = source.sample.require_all("Prediction")
+        if is_random(found.marginals.node):
+            require_room(min(len(draws), DEFAULT_DRAWS), found.marginals.size)
+    processes = frozenset((axis, object()) for axis in request.processes)
+    quantity = Quantity(variable.name, found.marginals, variable.dtype, found.joint, processes)
+    return source.marginal_of(quantity, law)
+
+
+def _analytic(source: Posterior, value: Tensor) -> Law | None:
+    solution, family, size = source.solution, family_drawn(value.node), value.size
+    if solution is None or family not in FAMILIES or any(map(is_random, value.node.args)):
+        return None
+    given = named_parameters(family, [Tensor(x, (size,)) for x in value.node.args], (size,))
+    found = compound(solution.collapsed, family, given, size)
+    if found is None:
+        return None
+    if found.build is None:
+        law = solution.normal_law(found.nodes[0], found.nodes[1], size)
+    else:
+        law = solution.mixture([(node, size) for node in found.nodes], found.build)
+    if law and np.isnan(law.cdf(np.zeros(size), np.arange(size))).any():
+        raise ValueError("its parameters are out of range")
+    return law
+
+
+def by_position(
+    name: str, axes: list[pd.Index], coords: Mapping[str, Any] | None
+) -> dict[int, pd.Index]:
+    """Return the axis that each of `coords` labels: its dim's, or else the first with none."""
+    if not isinstance(coords, Mapping | None):
+        raise InputError(f"coords must map dims to labels; got a {type(coords).__name__}.")
+    names, found = [axis.name for axis in axes], {}
+    for dim, labels in (coords or {}).items():
+        if dim not in names and None not in names:
+            raise InputError(f"{name} has no dim {dim!r}; it has {names}.")
+        position = names.index(dim if dim in names else None)
+        names[position], found[position] = dim, as_index(labels, dim)
+    return found
+
+
+def labelled(found: Marginal, axes: list[pd.Index], coords: Mapping[str, Any] | None) -> Marginal:
+    """Return a marginal with these axes, or with `coords` in place of some."""
+    for position, labels in by_position(found.name, axes, coords).items():
+        if len(labels) != (length := found.shape[position]):
+            raise InputError(f"{labels.name} needs {length} labels; got {len(labels)}.")
+        axes[position] = labels
+    found.axes = axes
+    return found

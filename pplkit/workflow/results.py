@@ -11,6 +11,8 @@ import numpy as np
 import pandas as pd
 
 from pplkit.checks.verdict import PROMISE
+from pplkit.density.bambi import bambi_of
+from pplkit.density.distribution import time_axis
 from pplkit.density.formulas import formulas
 from pplkit.density.model import Density
 from pplkit.density.prior import cut_by_transform, improper, prior_draws
@@ -25,8 +27,7 @@ from pplkit.report.results import Curve, calibration_figure, results_figure
 from pplkit.results.draws import Draws
 from pplkit.results.fit import Fit
 from pplkit.results.quantity import Quantity
-from pplkit.structure.lengthening import time_axis
-from pplkit.workflow.predict import replicated_data
+from pplkit.workflow.extend import replicated_data
 from pplkit.workflow.sensitivity import THRESHOLD, sensitivity
 
 # A variable with up to this many elements gets a panel for each, unless they are labelled groups.
@@ -100,7 +101,12 @@ def _prior(density: Density, name: str, i: int, of_prior: Any) -> Curve | None:
     """An element's density: the model's own if it stands alone, and else that of draws."""
     v = next((v for v in density.variables if v.name == name), None)
     term = v and next(t for t in density.terms if t.rv is v.rv)
-    if v and term and term.rows.shape == v.shape and not v.rv.owner.op.ndim_supp:
+    if (
+        v
+        and term
+        and term.rows.shape == v.shape
+        and not getattr(v.distribution.owner.op, "ndim_supp", 1)
+    ):
         tilted = any(t.rv is None and t.rows.node.sources == {v.node} for t in density.terms)
         if tilted or v in (*improper(density), *cut_by_transform(density)):
             return None
@@ -123,8 +129,8 @@ def _own_density(density: Density, v: Variable, program: Program, x: Array) -> A
 
 def report(fit: Fit, path: str | os.PathLike[str], title: str) -> Path:
     target, source = checked_path(path), fit.source
-    described = getattr(source.model, "bambi_description", None)
-    model = described or "\n".join(formulas(source.model, source.density))
+    bambi = bambi_of(source.model)
+    model = bambi.description if bambi else "\n".join(formulas(source.model, source.density))
     blocks: list[Block] = [Heading("The model"), Text(_about_the_data(fit)), Code(model)]
     if fit.var_names:
         blocks += _estimates(fit)

@@ -11,7 +11,7 @@ from arviz_stats import psense
 from pplkit.graph.node import const
 from pplkit.numerics.arrays import Array
 from pplkit.results.draws import Draws
-from pplkit.workflow.predict import untied
+from pplkit.workflow.extend import untied
 
 # Past this a posterior is called sensitive, as in the paper.
 THRESHOLD = 0.05

@@ -118,7 +118,8 @@ class Program:
     def _given_noise(self) -> "tuple[Program, Program] | None":
         """Draws that depend on nothing, and then the rest, if that is dear and can use threads."""
         draws = [node for node in self._batches.computed if isinstance(node.op, Random)]
-        is_dear = self.work > _WORTH_A_STAGE + _NOISE_WORK * sum(node.size for node in draws)
+        rest = self.work - sum(node.op.work(node) for node in draws)
+        is_dear = rest > _WORTH_A_STAGE + _NOISE_WORK * sum(node.size for node in draws)
         if not (draws and is_dear) or any(node.args for node in draws):
             return None
         noise = Program([], [(x, x.size) for x in draws])

@@ -60,6 +60,13 @@ def one_op(apply: Any, values: Sequence[Any]) -> list[Tensor]:
     return _run_by_pytensor(known, outputs, [shape for shape in shapes if shape is not None])
 
 
+def inferred_shape(output: Any, values: Mapping[Any, Any]) -> Shape | None:
+    """The shape of an op's output, from the `values` of its inputs, without running it."""
+    fresh = {v: v.type() for v in values if not isinstance(v, Constant)}
+    apply = output.owner.clone_with_new_inputs([fresh.get(v, v) for v in output.owner.inputs])
+    return _proved_shape(apply.outputs[output.index], {fresh[v]: values[v] for v in fresh})
+
+
 def whole(variable: Any, leaves: Mapping[Any, Any]) -> Tensor:
     """An expression that PyTensor runs from its leaves. Its shape must not change, as in PyMC."""
     fresh = {leaf: leaf.type() for leaf in leaves}

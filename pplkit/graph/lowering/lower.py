@@ -76,6 +76,12 @@ class Lowering:
             self._whole[variable] = delegate.whole(variable, {v: self._known(v) for v in leaves})
             return self._whole[variable]
 
+    def bind(self, variable: Any, value: Any) -> Any:
+        """Give one more variable its value, and return the variable."""
+        self.known[variable] = _settled(value, variable)
+        self._given.add(variable)
+        return variable
+
     def value(self, variable: Any) -> Any:
         """A `Tensor`, or the concrete value of a variable that depends on none."""
         applies = list(toposort([variable], blockers=self.known))

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
 from pplkit.graph.node import Node, const
 from pplkit.graph.ops import elementwise as fn
@@ -30,6 +30,13 @@ class Outcome(Random):
 def conditional_moments(node: Node) -> list[Node]:
     """An outcome's mean and variance, which beat its draws; of anything else, itself."""
     return list(node.op.moments(node.size, *node.args)) if isinstance(node.op, Outcome) else [node]
+
+
+def parameters_behind(node: Node) -> list[Node]:
+    """The arguments of an outcome, and of those inside it, that are not outcomes or constants."""
+    if not isinstance(node.op, Outcome):
+        return [] if node.constant else [node]
+    return list(dict.fromkeys(x for arg in node.args for x in parameters_behind(arg)))
 
 
 def elements_of(node: Node, elements: Array) -> Node:
@@ -79,7 +86,38 @@ class FromScipy(Outcome):
         return x
 
     def inverse(self, z: Node, *args: Node) -> Node:
-        return _in_python(self.name, self.quantile, z, const(0), const(1), const(0), *args)
+        return self.between(z, (const(0), const(1), const(0)), *args)
+
+    def shares(self, low: Node, high: Node, *args: Node) -> tuple[Node, Node, Node]:
+        """The probabilities of lying at or below `low`, between the bounds, and above `high`."""
+        below, above = self.applied("cdf", low, *args), self.applied("sf", high, *args)
+        from_above = self.applied("sf", low, *args) - above
+        from_below = self.applied("cdf", high, *args) - below
+        return below, fn.switch(fn.lt(below, 0.5), from_below, from_above), above
+
+    def between(self, z: Node, shares: Sequence[Node], *args: Node) -> Node:
+        """A draw from the middle one of those `shares`, for a standard normal `z`."""
+        return _in_python(self.name, self.quantile, z, *shares, *args)
+
+    def truncated(self, z: Node, low: Node, high: Node, *args: Node) -> Node:
+        """A draw from `low` to `high`, both included, for a standard normal `z`."""
+        low = -fn.floor(-low) - 1.0 if hasattr(self.distribution, "pmf") else low
+        return self.between(z, self.shares(low, high, *args), *args)
+
+
+class _Normal(FromScipy):
+    """Its closed forms are many times quicker than SciPy's methods."""
+
+    def moments(self, size: int, *args: Node) -> tuple[Node, Node]:
+        return args[0], args[1] ** 2.0
+
+    def draw(self, shape: tuple[int, int], rng: Any, *args: Array) -> Array:
+        if not (args[1] >= 0).all():
+            raise ValueError("an sd is negative or NaN")
+        return args[0] + args[1] * rng.standard_normal(shape)
+
+    def inverse(self, z: Node, *args: Node) -> Node:
+        return args[0] + args[1] * z
 
 
 class _Mixture(Outcome):
@@ -96,7 +134,7 @@ class _Mixture(Outcome):
         weights, parts = _halves(args)
         node = parts[-1]
         for edge, part in reversed(list(zip(accumulate(weights[:-1]), parts, strict=False))):
-            node = fn.switch(fn.lt(z, _in_python("probit", special.ndtri, edge)), part, node)
+            node = fn.switch(fn.lt(z, _probit(fn.minimum(edge, 1.0))), part, node)
         return node
 
     def moments(self, size: int, *args: Node) -> tuple[Node, Node]:
@@ -129,11 +167,8 @@ class _Censored(Outcome):
         inner, low, high = args
         op, given = inner.op, inner.args
         assert isinstance(op, FromScipy)
-        below, above = op.applied("cdf", low, *given), op.applied("sf", high, *given)
-        from_above = op.applied("sf", low, *given) - above
-        inside = fn.switch(fn.lt(below, 0.5), op.applied("cdf", high, *given) - below, from_above)
-        shares = below, inside, above
-        between = _in_python(op.name, op.quantile, standard_normal(size), *shares, *given)
+        shares = op.shares(low, high, *given)
+        between = op.between(standard_normal(size), shares, *given)
         mean, variance = mixture.moments(size, *shares, low, between, high)
         start, end = op.distribution.a, op.distribution.b
         is_open = fn.isinf(low) * float(np.isinf(start)) + fn.isinf(high) * float(np.isinf(end))
@@ -141,4 +176,5 @@ class _Censored(Outcome):
         return mean, fn.switch(is_heavy, np.inf, variance)
 
 
-mixture, censored = _Mixture(), _Censored()
+mixture, censored, normal = _Mixture(), _Censored(), _Normal(stats.norm, ["loc", "scale"])
+_probit = fn.Function("probit", special.ndtri)

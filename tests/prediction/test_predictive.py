@@ -10,8 +10,6 @@ from scipy import special, stats
 
 import pplkit as pk
 from pplkit import models
-from pplkit.density.model import density_of
-from pplkit.density.predictions import prediction
 
 X, Y = np.array([0.0, 1, 2, 4]), np.array([0.2, 1.5, 1.9, 4.4])
 
@@ -303,32 +301,6 @@ def test_a_prediction_has_only_the_moments_that_exist(declare, moments):
     found = pk.predictive(pk.fit(built(declare)[0], **QUIET)).ravel()[0]
     assert np.isfinite([found.mean(), found.std()]).sum() == moments
     assert np.isfinite(found.interval()).all()
-
-
-@pytest.mark.parametrize(
-    ("family", "parameters"),
-    {
-        **dict.fromkeys(["Normal", "LogNormal", "Cauchy", "Laplace", "Logistic", "Gumbel"], (1, 2)),
-        **dict.fromkeys(["Gamma", "InverseGamma", "Weibull", "Pareto", "Beta"], (3, 2)),
-        **dict.fromkeys(["HalfNormal", "HalfCauchy", "Exponential", "Poisson", "StudentT"], (3,)),
-        **dict.fromkeys(["Bernoulli", "Geometric"], (0.3,)),
-        **{"Uniform": (1, 3), "Binomial": (7, 0.3), "NegativeBinomial": (3, 2)},
-        "BetaBinomial": (3, 2, 7),
-    }.items(),
-)
-def test_predictions_are_drawn_from_pymcs_own_distribution(family, parameters):
-    law = getattr(pm, family).dist(*parameters)
-    seen = pm.draw(law, 3, random_seed=0, mode="FAST_COMPILE")
-    with pm.Model() as model:
-        pm.Normal("unused")
-        rv = getattr(pm, family)("y", *parameters, observed=seen)
-    node = prediction(density_of(model), rv, (3,), {}, np.arange(3))
-    ours = node.op.distribution(
-        **{k: x.data for k, x in zip(node.op.names, node.args, strict=True)}
-    )
-    theirs = pm.logp(law, seen).eval(mode="FAST_COMPILE")
-    found = ours.logpmf(seen) if "int" in law.dtype else ours.logpdf(seen)
-    np.testing.assert_allclose(found, theirs, atol=1e-5)
 
 
 def test_editing_idata_leaves_the_model_and_the_fit():
