@@ -27,6 +27,7 @@ from pplkit.errors import (
     PplkitError,
 )
 from pplkit.graph import backend
+from pplkit.graph.cancellation import without_cancelling_gammas
 from pplkit.graph.evaluators.program import Program
 from pplkit.graph.lowering.lower import Lowering
 from pplkit.graph.lowering.tensor import Tensor
@@ -128,13 +129,17 @@ class Density:
         self._known, self.lower = known, Lowering(known, native=self.native)
         counted = {rv: graphs.stable[rv] for rv in graphs.terms if self.seen.get(rv) != 0}
         counted |= {rv: counted[rv][:rows] for rv, rows in self.seen.items() if rows}
-        self.terms = [Term(rv.name, rv, term, self.lower(term)) for rv, term in counted.items()]
+        self.terms = [Term(rv.name, rv, term, self._rows(term)) for rv, term in counted.items()]
         potentials = {p.name: graphs.stable[p] for p in graphs.potentials}
         self.terms += [Term(name, None, p, self.lower(p)) for name, p in potentials.items()]
         self.quantities = {v.name: Tensor(v.node, v.shape) for v in self.variables}
         self.quantities |= {d.name: self.lower(graphs.stable[d]) for d in graphs.deterministics}
         self.dtypes = {v.name: v.dtype for v in (*graphs.free, *graphs.deterministics)}
         self.faults = list(self.lower.faults)
+
+    def _rows(self, term: Any) -> Tensor:
+        rows = self.lower(term)
+        return Tensor(without_cancelling_gammas(rows.node), rows.shape)
 
     def _variable(self, rv: Any, example: Array, known: dict[Any, Any]) -> Variable:
         shape, size, whole = example.shape, example.size, not rv.dtype.startswith("float")

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from pplkit.graph.cancellation import log_rising
 from pplkit.graph.node import Node, const
 from pplkit.graph.ops import draws, matrices
 from pplkit.graph.ops import elementwise as fn
@@ -24,18 +25,9 @@ from pplkit.structure.pieces import Piece
 type Coefficients = Mapping[str | float, Node]
 type Law = tuple[Any, dict[str, Array]]  # a SciPy distribution and its arguments
 
-# Past this the first term left out of Stirling's series is below 1e-14.
-_STIRLING = 1e4
-
 
 def _gamma_draws(shape: Node, size: int) -> Node:
     return draws.standard_gamma(size, spread(shape, size))
-
-
-def _log_rising(a: Node, k: Node) -> Node:
-    """log Γ(a + k) - log Γ(a); for large `a` by Stirling's series, whose big terms cancel."""
-    series = (a - 0.5) * fn.log1p(k / a) + k * (fn.log(a + k) - 1.0) - k / (12.0 * a * (a + k))
-    return fn.switch(fn.lt(a, _STIRLING), fn.gammaln(a + k) - fn.gammaln(a), series)
 
 
 class Family(ABC):
@@ -108,7 +100,7 @@ class Gamma(WithMarginals):
     def log_expectation(self, coefficients: Coefficients) -> Node:
         (shape, rate), count, exposure = self.parameters, coefficients["log"], -coefficients[1.0]
         powers = shape * fn.log1p(exposure / rate) + count * fn.log(rate + exposure)
-        return total(_log_rising(shape, count) - powers, self.size)
+        return total(log_rising(shape, count) - powers, self.size)
 
     def draw(self) -> Node:
         return _gamma_draws(self.parameters[0], self.size) / self.parameters[1]
@@ -171,7 +163,7 @@ class Beta(WithMarginals):
 
     def log_expectation(self, coefficients: Coefficients) -> Node:
         (a, b), hits, misses = self.parameters, coefficients["log"], coefficients["log1m"]
-        each = _log_rising(a, hits) + _log_rising(b, misses) - _log_rising(a + b, hits + misses)
+        each = log_rising(a, hits) + log_rising(b, misses) - log_rising(a + b, hits + misses)
         return total(each, self.size)
 
     def draw(self) -> Node:
@@ -214,8 +206,8 @@ class Dirichlet(WithMarginals):
     def log_expectation(self, coefficients: Coefficients) -> Node:
         a, counts = self.parameters[0], coefficients["log"]
         rows = np.arange(self.size).reshape(-1, self.shape[-1])
-        sums = _log_rising(fold(fn.add, a, rows), fold(fn.add, counts, rows))
-        return total(_log_rising(a, counts), self.size) - total(sums, len(rows))
+        sums = log_rising(fold(fn.add, a, rows), fold(fn.add, counts, rows))
+        return total(log_rising(a, counts), self.size) - total(sums, len(rows))
 
     def draw(self) -> Node:
         gammas = _gamma_draws(self.parameters[0], self.size)

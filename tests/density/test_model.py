@@ -76,3 +76,16 @@ def test_mismatched_shapes_and_empty_models_are_refused():
         pk.fit(pm.Model())
     with pytest.raises(pk.InputError, match="Pass a PyMC"):
         pk.fit()
+
+
+def test_a_huge_concentration_keeps_its_digits():
+    """A Dirichlet-multinomial tends to a multinomial."""
+    counts = np.array([[3, 1, 2], [0, 4, 2]])
+    with pm.Model() as model:
+        a = pm.math.exp(pm.Flat("b", shape=(2, 3)))
+        pm.DirichletMultinomial("y", 6, a, observed=counts)
+    target, shares = density_of(model).target, np.array([0.5, 0.2, 0.3])
+    right = stats.multinomial.logpmf(counts, 6, shares).sum()
+    assert target.at(np.tile(np.log(1e17 * shares), 2)) == pytest.approx(right)
+    right = stats.dirichlet_multinomial.logpmf(counts, shares, 6).sum()
+    assert target.at(np.tile(np.log(shares), 2)) == pytest.approx(right)

@@ -99,7 +99,7 @@ RESPONSES = {
     "bernoulli": "yes",
     "beta": "share",
 }
-NO_MODE = ("asymmetriclaplace", "laplace", "dirichlet_multinomial")
+NO_MODE = ("asymmetriclaplace", "laplace")
 LOG_LINK = ("exponential", "gamma", "wald", "weibull", "hurdle_gamma")
 
 
