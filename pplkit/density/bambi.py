@@ -14,6 +14,7 @@ import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors
 
 from pplkit.density.bambi_design import Design, name_of
+from pplkit.density.distribution import parameters_of
 from pplkit.numerics.arrays import Array
 
 # Our copy of each PyMC model that Bambi built.
@@ -77,6 +78,8 @@ def from_bambi(spec: Any) -> pm.Model:
         backend.build(spec)
         model, parts = backend.model, backend.distributional_components.values()
         centred = (part for part in parts if part.design_matrix_without_intercept is not None)
+        if hasattr(spec.family, "transform_mean"):
+            _name_the_probabilities(model, spec)
         model.from_bambi = FromBambi(
             str(spec).partition("------")[0].rstrip(),
             [_uncentred(model, part) for part in centred],
@@ -85,6 +88,20 @@ def from_bambi(spec: Any) -> pm.Model:
         )
         _COPIES[spec.backend.model] = model
     return _COPIES[spec.backend.model]
+
+
+def _name_the_probabilities(model: pm.Model, spec: Any) -> None:
+    """Make an ordinal family's `p` the probability of each category, as Bambi's `predict` does.
+
+    In the graph that Bambi builds it is the link's value at each threshold.
+    """
+    parent = spec.family.likelihood.parent
+    name, (outcome,) = spec.parameters[parent].alias or parent, model.observed_RVs
+    model.deterministics.remove(model.named_vars.pop(name))
+    model.named_vars_to_dims.pop(name, None)
+    dim = f"{outcome.name}_dim"
+    model.add_coord(dim, spec.response_term.levels)
+    pm.Deterministic(name, *parameters_of(outcome), model, ("__obs__", dim))
 
 
 def _uncentred(model: pm.Model, part: Any) -> _Intercept:

@@ -1,28 +1,40 @@
 """What a prediction asks for, and where the data that were given lie in the longer model."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, walk
 
 from pplkit.density.distribution import transposition
 from pplkit.errors import DataError, NotApplicableError
 from pplkit.numerics.arrays import Array
 from pplkit.prediction.axes import Axis
 from pplkit.prediction.extension import Extension
-from pplkit.prediction.generative import Generative
+from pplkit.prediction.generative import Generative, inputs_of
 from pplkit.prediction.upstream import Upstream
 
 
 @dataclass(frozen=True)
 class Given:
-    """New values for an input. `labels` has the index of each axis, if it came from pandas."""
+    """New values for an input.
+
+    If they came from pandas or xarray, each axis has their `labels` and the model's `fitted` ones.
+    """
 
     values: Array
     labels: Sequence[pd.Index] = ()
+    fitted: Sequence[pd.Index] = ()
+
+    def in_order(self, i: int, order: pd.Index) -> "Given":
+        """Return them with axis i in that order, if it has just those labels."""
+        own = self.labels[i]
+        if not (own.is_unique and len(own) == len(order) and set(own) == set(order)):
+            return self
+        labels = [order if j == i else x for j, x in enumerate(self.labels)]
+        return Given(self.values.take(own.get_indexer(order), i), labels, self.fitted)
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,22 @@ class Request:
     labels: Mapping[Axis, pd.Index] = field(default_factory=dict)
     is_forecast: bool = False
     processes: frozenset[Axis] = frozenset()
+
+    def own_draws(self) -> frozenset[tuple[Hashable, object]]:
+        """Return what this draws for itself, as `Quantity.own_draws` has it.
+
+        One name predicted twice is taken at different rows. Two names with the same data look like
+        the same rows, and so must not draw the same variable twice.
+        """
+        extension, sources = self.extension, self.extension.graph.sources
+        found: set[tuple[Hashable, object]] = {(axis, object()) for axis in self.processes}
+        rows = frozenset((x, hash(values.tobytes())) for x, values in extension.data.items())
+        for x in filter(sources.__contains__, extension.graph.behind(self.target, extension.data)):
+            growing = set(extension.growing(x))
+            is_drawn = growing - extension.shared if growing else sources[x].is_observed
+            if is_drawn and x not in extension.data:
+                found.add(((x, rows), self.target))
+        return frozenset(found)
 
 
 class Plan:
@@ -79,10 +107,45 @@ class Plan:
                 self.lengths.setdefault(axis, {})[x] = length, fitted
             self.labels = dict(zip(self.axes.of(x), new.labels, strict=False)) | self.labels
         self.lengths.pop(None, None)
+        for axis in self.labels.keys() - {None}:
+            self.label(axis, self._order_of(axis))
         self.asked: dict[Axis, Array | None] = {}
         self.added: dict[Axis, int] = {}
         self.shared: set[Axis] = set()
         self.repeated: dict[Axis, Array] = {}
+
+    def label(self, axis: Axis, labels: pd.Index) -> None:
+        """Give an axis its labels, and put any data that have those in their order."""
+        self.labels[axis] = labels
+        for x, new in self.given.items():
+            for i in (i for i, own in enumerate(self.axes.of(x)) if own == axis and new.labels):
+                self.given[x] = self.given[x].in_order(i, labels)
+
+    def _order_of(self, axis: Axis) -> pd.Index:
+        """Return the labels first given along an axis. In a table, fitted groups come first."""
+        labels = self.labels[axis]
+        for x, new in self.given.items():
+            for own, given, fitted in zip(self.axes.of(x), new.labels, new.fitted, strict=False):
+                if own != axis or pd.api.types.is_numeric_dtype(given):
+                    continue
+                if axis in dict(self.upstream.lookups) and fitted.isin(given).all():
+                    return fitted.append(given[~given.isin(fitted)])
+                if len(given) == len(labels) and 0 < given.isin(labels).sum() < len(given):
+                    raise DataError(f"The labels of the new {x.name} are not those of the others.")
+        return labels
+
+    def reads_own_data(self) -> Any:
+        """Return the data that the target observes, if its rows read those too, as lags do."""
+        source = self.graph.sources.get(self.target)
+        axes = set(self.axes.of(self.target)) - {None}
+
+        def by_row(x: Any) -> list[Any]:
+            return [] if axes.isdisjoint(self.axes.of(x)) else inputs_of(x)
+
+        read = {x for x in walk([self.target], by_row) if by_row(x)}
+        inputs = {x for reader in read for x in by_row(reader) if x in self.graph.data}
+        own = ancestors(source.observations) if source and source.is_observed else ()
+        return next((x for x in own if x in inputs), None)
 
     def _bears_on_target(self, x: Any) -> bool:
         """Whether the target reads some data, or has as many rows as they do."""

@@ -8,6 +8,7 @@ from pytensor.scan.op import Scan
 from pytensor.tensor import basic
 from pytensor.tensor.shape import Reshape, SpecifyShape
 
+from pplkit.errors import NotApplicableError
 from pplkit.prediction.axes import READS, WRITES, index_of
 from pplkit.prediction.extension import Extension, Places
 from pplkit.prediction.probing import applied_to
@@ -36,11 +37,22 @@ def resized(extension: Extension, variable: Any, inputs: list[Any], places: Plac
         case basic.AllocEmpty():
             return pt.zeros(extension.shape(variable, places), variable.dtype)
         case Reshape():
+            if not set(extension.growing(variable)) <= set(extension.layout(apply.inputs[0])):
+                raise NotApplicableError(
+                    f"{extension.graph.name_of(variable)} reshapes its rows together with another "
+                    "axis, so they cannot be traced. Write it with @, broadcasting or an index, "
+                    "in place of dot, einsum, tile or repeat."
+                )
             return inputs[0].reshape(extension.shape(variable, places))
         case basic.ARange() if extension.growing(variable):
             start, _, step = inputs
             steps = pt.arange(*extension.shape(variable, places))
             return (start + step * steps).astype(variable.dtype)
+        case basic.Eye() if len(extension.growing(variable)) == 1:
+            raise NotApplicableError(
+                "An identity matrix codes the groups, and has no column for a new one. Index the "
+                "effects instead, as in u[group]."
+            )
         case basic.Eye() if extension.growing(variable):
             return pt.eye(*extension.shape(variable, places), inputs[2], variable.dtype)
         case Scan():

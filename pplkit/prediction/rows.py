@@ -31,7 +31,9 @@ def at_rows(plan: Plan, labels: Labels, new_levels: bool, same_rows: bool | None
     names = dict(zip(layout, labels.fitted, strict=True))
     for position, coords in labels.coords.items():
         if len(coords) in (new for new, _ in plan.lengths.get(layout[position], {}).values()):
-            plan.labels[layout[position]] = coords
+            plan.label(layout[position], coords)
+    if not same_rows and plan.reads_own_data() in plan.given:
+        raise _series_error(plan, plan.target)
     for axis in _axes_of_rows(plan):
         places = None if same_rows is False else _named_places(plan, axis, names.get(axis))
         if places is None and same_rows is None and not plan.is_resized(axis):

@@ -255,7 +255,7 @@ class Marginal(NDArrayOperatorsMixin):
         """Its elements as a function of the model's variables."""
         whole = self._refined.quantity
         value = (whole.joint or whole.value).picked(self.elements)
-        return Quantity(self.name, value, whole.dtype, processes=whole.processes)
+        return Quantity(self.name, value, whole.dtype, own_draws=whole.own_draws)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         options.pop("out", None)  # as in `+=`, which makes a new marginal
@@ -282,12 +282,13 @@ class Marginal(NDArrayOperatorsMixin):
 
     def _applied(self, function: str, operands: Sequence[Any], **options: Any) -> "Marginal":
         quantities = [x.quantity for x in operands if isinstance(x, Marginal)]
-        processes = frozenset().union(*(x.processes for x in quantities))
-        if len(dict(processes)) < len(processes):
+        own_draws = frozenset().union(*(x.own_draws for x in quantities))
+        if len(dict(own_draws)) < len(own_draws):
             raise InputError(
-                f"{' and '.join(x.name for x in quantities)} are at inputs of a Gaussian process "
-                "that were given in separate calls, so their dependence is not known. Predict at "
-                "all the inputs in one call, and index the result."
+                f"{' and '.join(x.name for x in quantities)} were predicted in separate calls, and "
+                "each drew a Gaussian process or a variable of the rows for itself, so their "
+                "dependence is not known. Predict them in one call: at all the inputs, or as a "
+                "Deterministic of both."
             )
         values, axes = zip(
             *(self._operand(function, operands, i) for i in range(len(operands))), strict=True
@@ -295,7 +296,7 @@ class Marginal(NDArrayOperatorsMixin):
         value, dtype = applied(function, values, **options)
         names = (x.name if isinstance(x, Marginal) else shorten(str(x), _SHOWN) for x in operands)
         name = f"{function}({', '.join(names)})"
-        found = self.source.marginal_of(Quantity(name, value, dtype, processes=processes))
+        found = self.source.marginal_of(Quantity(name, value, dtype, own_draws=own_draws))
         labels = result_axes(function, axes, options.get("axis"))
         if tuple(map(len, labels)) == found.shape:
             found.axes = labels

@@ -25,15 +25,16 @@ class Quantity:
     joint
         For a prediction, its elements with their dependence on each other and on other predictions.
         Its `value` need only give each of them the right marginal law.
-    processes
-        The axis of each Gaussian process that it reads at new places, with a mark of that draw.
+    own_draws
+        What a prediction drew that others do not share, each with a mark. Quantities that have the
+        same thing under different marks lack their dependence, and cannot be combined.
     """
 
     name: str
     value: Tensor
     dtype: str
     joint: Tensor | None = None
-    processes: frozenset[tuple[Hashable, object]] = frozenset()
+    own_draws: frozenset[tuple[Hashable, object]] = frozenset()
 
     @classmethod
     def of(cls, density: Density, name: str) -> "Quantity":

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pplkit.errors import InputError
+from pplkit.errors import DataError, InputError, NotApplicableError
 from pplkit.methods.run import whole_number
 from pplkit.prediction.conditional import predicted
-from pplkit.prediction.generative import generative_of
-from pplkit.prediction.request import Plan
+from pplkit.prediction.generative import Generative, generative_of
+from pplkit.prediction.request import Given, Plan
 from pplkit.prediction.rows import in_the_future
 from pplkit.results.fit import Fit
 from pplkit.results.marginal import Marginal
@@ -75,15 +75,42 @@ def forecast(
         raise InputError(f"{name} is one number, and no series.")
     given = new_data(graph, source.naming, {} if data is None else data)
     with explained(name, given):
-        request = in_the_future(Plan(graph, target, given), steps)
+        plan = Plan(graph, target, given)
+        if (own := plan.reads_own_data()) is not None:
+            plan = Plan(graph, target, given | {own: _next_unknown(graph, own, name, steps)})
+        request = in_the_future(plan, steps)
         found = marginal_of(source, variable, request, predicted(request, few_draws(source)))
     layout, axes = request.extension.layout(target), source.naming.axes(variable.name, shape)
     for i, (axis, past) in enumerate(zip(layout, axes, strict=True)):
         if axis in request.rows:
             axes[i] = _continued_labels(past, steps)
+            _require_next_dates(request.labels.get(axis), None if coords else axes[i])
         elif axis in request.extension.added:
             axes[i] = pd.RangeIndex(found.shape[i], name=past.name)
     return labelled(found, axes, coords)
+
+
+def _next_unknown(graph: Generative, data: Any, name: str, steps: int) -> Given:
+    """Return a stand-in for the next value of an outcome's own data, which no lag reads."""
+    if steps > 1:
+        raise NotApplicableError(
+            f"{name} reads its own earlier values from {data.name}, so it can be forecast only one "
+            "step ahead. Write it as pm.AR, or as a scan of random variables, to go further."
+        )
+    return Given(graph.values_of(data)[-1:])
+
+
+def _require_next_dates(given: pd.Index | None, expected: pd.Index | None) -> None:
+    if given is None or given.inferred_type not in ("datetime64", "period"):
+        return
+    dates = list(given)
+    if dates != sorted(dates):
+        raise DataError("The dates of the future data are not in order. Sort them.")
+    if type(expected) is type(given) and expected is not None and dates != list(expected):
+        raise DataError(
+            f"The future data run from {dates[0]} to {dates[-1]}, but the next steps from "
+            f"{expected[0]} to {expected[-1]}. If these are the next steps, label them by coords."
+        )
 
 
 def _continued_labels(past: pd.Index, steps: int) -> pd.Index:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from pplkit.errors import DataError, InputError, PplkitError, TooLargeError
 from pplkit.graph.lowering.tensor import Tensor
@@ -86,25 +87,29 @@ def new_data(graph: Generative, naming: Naming, data: Mapping[str, Any]) -> dict
             )
         variable = (known | observed)[name]
         old = graph.values_of(variable)
-        given = _in_models_order(given, naming.axes(name, old.shape))
+        axes = naming.axes(name, old.shape)
+        if isinstance(given, xr.DataArray) and set(given.dims) == {axis.name for axis in axes}:
+            given = given.transpose(*(axis.name for axis in axes))
         values = _like(name, given, old)
         if (values.astype(variable.dtype) != values).any() and "float" not in variable.dtype:
             raise DataError(
-                f"{name} holds values of type {variable.dtype}, and the new ones are not."
+                f"{name} holds values of type {variable.dtype}, and the new ones are not. To give "
+                "it others, make it of floats in the model."
             )
-        is_labelled = isinstance(given, pd.Series | pd.DataFrame) and given.ndim == old.ndim
-        found[variable] = Given(values.astype(variable.dtype), given.axes if is_labelled else ())
+        found[variable] = _labelled_data(values.astype(variable.dtype), given, axes)
     return found
 
 
-def _in_models_order(given: Any, axes: list[pd.Index]) -> Any:
-    """Put a pandas object's rows or columns in the order of the model's, if they have its names."""
-    if isinstance(given, pd.Series | pd.DataFrame):
-        for i, (index, labels) in enumerate(zip(given.axes, axes[-given.ndim :], strict=False)):
-            is_named = labels.inferred_type == "string" and index.is_unique
-            if is_named and len(index) == len(labels) and set(index) == set(labels):
-                given = given.reindex(labels, axis=i)
-    return given
+def _labelled_data(values: Array, given: Any, axes: list[pd.Index]) -> Given:
+    """Return the values with any labels, in the order of the model's `axes` if they are its own."""
+    if not isinstance(given, pd.Series | pd.DataFrame | xr.DataArray):
+        return Given(values)
+    labels = given.axes if not isinstance(given, xr.DataArray) else map(given.get_index, given.dims)
+    found = Given(values, [*[pd.RangeIndex(1)] * (values.ndim - given.ndim), *labels], axes)
+    for i, (own, fitted) in enumerate(zip(found.labels, axes, strict=True)):
+        if fitted.inferred_type == "string" or (own.name and own.name == fitted.name):
+            found = found.in_order(i, fitted)
+    return found if given.ndim == values.ndim else Given(found.values)
 
 
 def _like(name: str, given: Any, old: Array) -> Array:
@@ -133,8 +138,9 @@ def marginal_of(source: Posterior, variable: Any, request: Request, found: Predi
         draws = source.sample.require_all("Prediction")
         if is_random(found.marginals.node):
             require_room(min(len(draws), DEFAULT_DRAWS), found.marginals.size)
-    processes = frozenset((axis, object()) for axis in request.processes)
-    quantity = Quantity(variable.name, found.marginals, variable.dtype, found.joint, processes)
+    quantity = Quantity(
+        variable.name, found.marginals, variable.dtype, found.joint, request.own_draws()
+    )
     return source.marginal_of(quantity, law)
 
 

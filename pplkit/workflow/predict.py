@@ -104,7 +104,8 @@ def predictive(
     source = source_of(fit)
     if random_seed != 0:
         source = dataclasses.replace(source, seed=int(generator(random_seed).integers(2**63)))
-    has_data = data is not None and not (isinstance(data, Sized) and len(data) == 0)
+    columns = data.columns if isinstance(data, pd.DataFrame) else data
+    has_data = data is not None and not (isinstance(columns, Sized) and len(columns) == 0)
     variable = _predicted(source.density, name, has_data)
     if data is None or not has_data:
         with explained(variable.name, {}):

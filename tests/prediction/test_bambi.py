@@ -237,3 +237,14 @@ def test_a_model_is_freed(survey):
     del model
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.parametrize("family", ["cumulative", "sratio"])
+def test_ordinal_probabilities_are_bambis(family):
+    x = np.linspace(-2, 2, 90)
+    grade = np.digitize(x + np.random.default_rng(0).normal(size=90), [-0.5, 0.5])
+    rows = pd.DataFrame({"x": x, "grade": pd.Categorical(grade, ordered=True)})
+    fit = pk.fit(model := bambi.Model("grade ~ x", rows, family=family), **QUIET)
+    theirs = model.predict(fit.idata, data=rows[40:43], inplace=False)["posterior"]["p"]
+    found = pk.predictive(fit, "p", rows[40:43])
+    agrees(found, theirs.mean(["chain", "draw"]).values, theirs.var(["chain", "draw"]).values)

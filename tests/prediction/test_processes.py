@@ -53,7 +53,7 @@ def test_a_gaussian_process_is_conditioned_on_the_fitted_rows(form):
         agrees(
             (found[2] - found[1])[None], *conditional(new, np.diff(np.eye(new.size)[1:3], axis=0))
         )
-    with pytest.raises(pk.InputError, match="all the inputs in one call"):
+    with pytest.raises(pk.InputError, match="separate calls"):
         found[0] - pk.predictive(fit, "y", {"x": [[2.0]]})
 
 

@@ -1,6 +1,7 @@
 """Hand to PyTensor what has no rule: constants to compute, and ops or whole graphs to run."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -35,16 +36,17 @@ def perform(apply: Any, values: Sequence[Any]) -> list[Any]:
     """The outputs of a PyTensor node for concrete inputs."""
     typed = [_typed(*pair) for pair in zip(apply.inputs, values, strict=True)]
     with np.errstate(all="ignore"):
-        if isinstance(core_op(apply), HasInnerGraph):
-            if not hasattr(apply.tag, "pplkit_function"):
-                inputs = [variable.type() for variable in apply.inputs]
-                outputs = apply.op.make_node(*inputs).outputs
-                apply.tag.pplkit_function = backend.python_function(inputs, outputs)
-            return list(apply.tag.pplkit_function(*typed))
-        storage: list[list[Any]] = [[None] for _ in apply.outputs]
-        apply.op.prepare_node(apply, None, None, "py")
-        apply.op.perform(apply, typed, storage)
-    return [cell[0] for cell in storage]
+        if not isinstance(core_op(apply), HasInnerGraph):
+            with suppress(NotImplementedError):  # A lazy op such as `ifelse` needs a function.
+                storage: list[list[Any]] = [[None] for _ in apply.outputs]
+                apply.op.prepare_node(apply, None, None, "py")
+                apply.op.perform(apply, typed, storage)
+                return [cell[0] for cell in storage]
+        if not hasattr(apply.tag, "pplkit_function"):
+            inputs = [variable.type() for variable in apply.inputs]
+            outputs = apply.op.make_node(*inputs).outputs
+            apply.tag.pplkit_function = backend.python_function(inputs, outputs)
+        return list(apply.tag.pplkit_function(*typed))
 
 
 def one_op(apply: Any, values: Sequence[Any]) -> list[Tensor]:
