@@ -14,8 +14,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from arviz_stats.base import array_stats
-from scipy.stats import gmean
+from scipy.stats import gmean, norm
 from threadpoolctl import threadpool_limits
 
 import pplkit as pk
@@ -28,6 +29,7 @@ from . import glmmtmb, jags, problems, stan
 from .applied import APPLIED
 from .interfaces import timings
 from .job import QUIET
+from .verdicts import trials
 
 SMALL = ("regression", "logistic", "robust", "random_intercepts")
 GROWN = {
@@ -125,17 +127,44 @@ def against(ours, theirs, names, python=sys.executable):
     row("geometric mean", "", "", "{:.1f}, {:.1f}".format(*gmean(ratios)), "")
 
 
+def quartile_gap(ours, theirs):
+    """The largest between two answers, in the sds of a normal with our quartiles."""
+    if ours.get("stopped") or theirs.get("stopped"):
+        return ""
+    a, b = (np.array(run["quartiles"]) for run in (ours, theirs))
+    spread = (a[2] - a[0]) / (2 * norm.ppf(0.75))
+    return float((np.abs(a - b)[:, spread > 0] / spread[spread > 0]).max())
+
+
+def verdicts():
+    """How often a trusted fit breaks its promise, on hard models with exact answers"""
+    header("Model", "Fits", "Trusted", "Broke the promise", "Worst error / allowed", "Routes")
+    table = pd.DataFrame(trials())
+    for name, own in (*table.groupby("name", sort=False), ("all", table)):
+        routes = ", ".join(f"{x} {count}" for x, count in own.method.value_counts().items())
+        counts = len(own), own.method.notna().sum(), (own.error > 1).sum()
+        row(name, *counts, float(own.error.max()), routes)
+    print("\nRefused or wrong:", *table[~(table.error <= 1)].itertuples(False, None), sep="\n")
+
+
 def applied():
     """Applied models, from model to summary in a new process with full caches"""
-    header("Model", "Route", "`fit`, s", "`pm.sample`, s", "Ratio")
+    header("Model", "Route", "`fit`, s", "`pm.sample`, s", "Ratio", "Quartiles differ, sd")
     job("gibbs", "normal_gamma")
     ratios = []
     for name in APPLIED:
         job("compile", f"applied.{name}")
         ours, theirs = (job(x, f"applied.{name}", limit=PATIENCE) for x in ("summary", "sample"))
         ratios.append(theirs["seconds"] / ours["seconds"])
-        row(name, ours.get("method"), ours["seconds"], their_seconds(theirs), ratios[-1])
-    row("geometric mean; least", "", "", "", f"{gmean(ratios):.1f}; {min(ratios):.1f}")
+        row(
+            name,
+            ours.get("method"),
+            ours["seconds"],
+            their_seconds(theirs),
+            ratios[-1],
+            quartile_gap(ours, theirs),
+        )
+    row("geometric mean; least", "", "", "", f"{gmean(ratios):.1f}; {min(ratios):.1f}", "")
 
 
 def least_ess(fit, names):
@@ -385,6 +414,7 @@ BENCHMARKS = {
         growth,
         scale,
         interfaces,
+        verdicts,
     )
 }
 

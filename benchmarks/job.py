@@ -13,7 +13,11 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
+
 QUIET = {"random_seed": 1, "progressbar": False}
+# Answers are compared at these levels, for this many elements of each variable.
+QUARTILES, COMPARED = (0.25, 0.5, 0.75), 20
 
 
 def peak_megabytes():
@@ -38,11 +42,19 @@ def run(tool, model):
 def our_summary(model):
     fit = import_module("pplkit").fit(model, **QUIET)
     fit.summary()
-    return fit.method
+    return fit.method, lambda name: fit[name].ravel()
 
 
 def their_draws(model, **options):
-    import_module("pymc").sample(model=model, chains=4, **QUIET, **options)
+    posterior = import_module("pymc").sample(model=model, chains=4, **QUIET, **options)["posterior"]
+    return None, lambda name: posterior[name].values.reshape(-1, posterior[name][0, 0].size)
+
+
+def quartiles(elements):
+    """Of our marginals or of their draws. Unlike means and sds, these always exist."""
+    if hasattr(elements, "ppf"):
+        return elements[:COMPARED].quick().ppf(np.array(QUARTILES)[:, None])
+    return np.quantile(elements[:, :COMPARED], QUARTILES, axis=0)
 
 
 # These stop where a user could read the answer; the last only fills PyTensor's cache.
@@ -92,8 +104,14 @@ def main(tool, problem, *sizes):
     model = (APPLIED[name] if kind == "applied" else getattr(problems, name))(*map(int, sizes))
     before, start = peak_megabytes(), time.perf_counter()
     if tool in TO_A_SUMMARY:
-        method = TO_A_SUMMARY[tool](model)
-        return {"seconds": time.perf_counter() - start, "peak": peak_megabytes(), "method": method}
+        method, read = TO_A_SUMMARY[tool](model)
+        result = {
+            "seconds": time.perf_counter() - start,
+            "peak": peak_megabytes(),
+            "method": method,
+        }
+        found = np.hstack([quartiles(read(rv.name)) for rv in model.free_RVs])
+        return result | {"quartiles": found.tolist()}
     if tool in ("rate", "nutpie"):
         return rate(tool, model)
     idata, fit = run("fit" if tool == "refit" else tool, model)

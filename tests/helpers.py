@@ -13,10 +13,12 @@ def built(declare, *args):
 
 def error(fit, truth):
     """The worst error of a mean in sds, or of an sd as a share."""
-    return max(
-        max(np.max(np.abs(fit[name].mean() - mean) / sd), np.max(np.abs(fit[name].std() / sd - 1)))
+    errors = [
+        np.max(np.abs([fit[name].mean() - mean, fit[name].std() - sd]) / sd)
         for name, (mean, sd) in truth.items()
-    )
+    ]
+    assert not np.isnan(errors).any()
+    return max(errors)
 
 
 def gaussian(mean, cov):

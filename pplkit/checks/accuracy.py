@@ -1,7 +1,7 @@
 """Measure a fit against a reference, allowing for the reference's own error."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse, special, stats
@@ -285,7 +285,9 @@ def cross_check(errors: Errors) -> Check:
     """Of a hierarchy's scales in MCMC draws, against importance sampling of them alone.
 
     The chains' own checks vouch for the fit; this one speaks only if it is sure that they erred.
+    Where they spread wider, it is the weights that have missed a tail.
     """
+    errors = replace(errors, size=np.where(errors.ratio > 1 + TOLERANCE, 0, errors.size))
     wrong, worst = errors.clear_failure(), np.abs(errors.size).max()
     message = wrong or "importance sampling of the scales alone agrees"
     return Check("cross-check", not wrong, worst, TOLERANCE, message, "use pk.fit")

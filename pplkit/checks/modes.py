@@ -1,6 +1,6 @@
 """Whether a fit has missed a mode that matters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from pplkit.checks.verdict import Check
 from pplkit.density.coordinates import Holding
 from pplkit.density.interface import Target
 from pplkit.density.model import Density
+from pplkit.geometry.effect_modes import second_modes
 from pplkit.geometry.modes import Modes, modes_of, with_modes_at
 from pplkit.geometry.peak import funnel_scales
 from pplkit.numerics.arrays import TINY, Array, affordable
@@ -76,6 +77,28 @@ def chain_modes_check(density: Density, values: Sequence[Array], chains: int) ->
         target, points = Holding(target, held, np.median(points, axis=0)), points[:, ~held]
     modes = with_modes_at(target, modes, points[length - 1 :: length])
     return modes_check(target, modes, points, "use pk.fit, which weighs every mode")
+
+
+def effect_modes_checks(
+    density: Density, few: Sequence[Array], draws_of: Callable[[str], Array]
+) -> list[Check]:
+    """One that fails, if an effect's conditional has a mode that matters and no draw is near it.
+
+    `few` are some draws of the free variables, and `draws_of` gives all those of one.
+    """
+    influences: dict[str, Array] = {}
+    for found in second_modes(density, few):
+        draws = draws_of(name := found.variable.name)[:, found.elements]
+        is_missed = (found.places < draws.min(axis=0)) | (found.places > draws.max(axis=0))
+        distance = np.abs(found.places - draws.mean(axis=0)) / (draws.std(axis=0) + TINY)
+        own = influences.setdefault(name, np.zeros(found.variable.size))
+        own[found.elements] += is_missed * found.shares * np.maximum(distance, distance**2 / 2)
+    name = max(influences, key=lambda name: influences[name].max(), default="")
+    if not name or (worst := influences[name].max()) <= _INFLUENCE:
+        return []
+    message = f"it misses another mode of element {influences[name].argmax()} of {name}"
+    remedy = "give the model a discrete variable for the two readings, or lighter tails"
+    return [Check("modes of effects", False, worst, _INFLUENCE, message, remedy)]
 
 
 def pilot_check(density: Density, pilots: Array, main: Array) -> Check:

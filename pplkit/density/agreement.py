@@ -14,6 +14,7 @@ from pplkit.cache import cached
 from pplkit.clock import check_time
 from pplkit.density.model import Density
 from pplkit.errors import DataError, ModelError
+from pplkit.graph.cancellation import rounding_error
 from pplkit.graph.evaluators.program import Program
 from pplkit.graph.node import ancestry, const
 from pplkit.graph.ops import elementwise as fn
@@ -209,6 +210,9 @@ def _gap(density: Density, point: Array, level: float, units: Array) -> float:
     if not np.isfinite(theirs):
         return np.inf
     gap = abs(ours - theirs) - _SINGLE * size
+    if gap > MAX_GAP and density.native:
+        (rounding,) = _rounding_as_written(density)(*density.natural(point[None]))
+        gap -= np.nan_to_num(rounding.item(), posinf=0)
     if gap > MAX_GAP and _pymc_logp(density, point)[0] == theirs:  # or else it is not rounding
         precision = max(
             np.finfo(v.rv.dtype).eps if not v.discrete else 0 for v in density.variables
@@ -218,6 +222,14 @@ def _gap(density: Density, point: Array, level: float, units: Array) -> float:
         gaps = np.array([density.target.at(x) - _pymc_logp(density, x)[0] for x in jolted])
         gap -= _ROUNDINGS * np.nan_to_num(np.abs(gaps - (ours - theirs)), posinf=0).max()
     return max(0.0, gap, _deterministic_gap(density, point, deterministics, units))
+
+
+@cached
+def _rounding_as_written(density: Density) -> Program:
+    """Return the error that PyMC's own sums make, some of which our density avoids."""
+    rows = (density.lower(term.graph) for term in density.terms)
+    logp = sum((total(x.node, x.size) for x in rows), const(0))
+    return density.program([(rounding_error(logp), 1)])
 
 
 def _deterministic_gap(density: Density, point: Array, found: list[Array], units: Array) -> float:

@@ -18,9 +18,11 @@ _RENAMED = {
     **{"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"},
     **{"equal": "eq", "not_equal": "neq", "absolute": "abs", "fabs": "abs", "rint": "round"},
     **{"logical_and": "and_", "logical_or": "or_", "logical_xor": "xor", "logical_not": "invert"},
-    **{"fmax": "maximum", "fmin": "minimum", "radians": "deg2rad", "degrees": "rad2deg"},
+    **{"radians": "deg2rad", "degrees": "rad2deg"},
 }
 _COMPOSED: dict[str, Any] = {
+    "fmax": lambda a, b: pt.where(pt.isnan(b) | (a > b), a, b),
+    "fmin": lambda a, b: pt.where(pt.isnan(b) | (a < b), a, b),
     "hypot": lambda a, b: pt.sqrt(a**2 + b**2),
     "cbrt": lambda x: pt.sign(x) * abs(x) ** (1 / 3),
     "ndtr": lambda x: pt.erfc(-x / np.sqrt(2)) / 2,

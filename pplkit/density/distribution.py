@@ -19,6 +19,7 @@ from pytensor.tensor.subtensor import Subtensor
 from pytensor.xtensor.basic import tensor_from_xtensor
 from pytensor.xtensor.shape import Transpose
 
+from pplkit.density.family import is_custom
 from pplkit.graph import backend
 from pplkit.graph.lowering.tensor import Tensor
 
@@ -158,8 +159,9 @@ def _untruncated(truncated: Any) -> Any:
 
 
 def family_of(rv: Any) -> str:
-    """Return the distribution's name in PyMC, such as "Normal"."""
-    name = type(distribution_of(rv).owner.op).__name__.removesuffix("RV")
+    """Return the distribution's name in PyMC, such as "Normal"; "CustomDist" for any other."""
+    op = distribution_of(rv).owner.op
+    name = "CustomDist" if is_custom(op) else type(op).__name__.removesuffix("RV")
     return {"InvGamma": "InverseGamma", "NegBinomial": "NegativeBinomial"}.get(name, name)
 
 

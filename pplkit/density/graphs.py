@@ -12,7 +12,9 @@ from pymc.distributions.transforms import CircularTransform, Interval, _default_
 from pymc.initial_point import make_initial_point_expression
 from pymc.logprob.basic import conditional_logp
 from pymc.model.transform.basic import remove_minibatched_nodes
+from pymc.sampling.mcmc import assign_step_methods
 from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import equal_computations
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 from scipy import sparse
@@ -39,7 +41,35 @@ def full_data(model: pm.Model) -> pm.Model:
     """The model itself, or a copy that reads all the data if it uses minibatches."""
     owners = (v.owner for v in ancestors([*model.basic_RVs, *model.rvs_to_values.values()]))
     batched = any(owner and isinstance(owner.op, MinibatchOp) for owner in owners)
-    return remove_minibatched_nodes(model) if batched else model
+    if not batched:
+        return model
+    # PyMC cannot copy a model while it has initial values.
+    starts = dict(model.rvs_to_initial_values)
+    with backend.in_pytensor():
+        model.rvs_to_initial_values.update(dict.fromkeys(starts))
+        try:
+            whole = remove_minibatched_nodes(model)
+        finally:
+            model.rvs_to_initial_values.update(starts)
+    for rv, start in starts.items():
+        if not getattr(start, "owner", None):  # A graph would read the other model's variables.
+            whole.set_initval(whole[rv.name], start)
+    return whole
+
+
+def _require_pymcs_own_steps(model: pm.Model) -> None:
+    """Refuse a variable that another package samples, since its prior may be in its step method."""
+    methods = list(pm.STEP_METHODS)
+    foreign = [method for method in methods if not method.__module__.startswith("pymc.")]
+    if not any(method._competence(rv, True)[0] for method in foreign for rv in model.free_RVs):
+        return
+    for method, values in assign_step_methods(model, methods=methods)[1].items():
+        if method in foreign:
+            raise NotApplicableError(
+                f"PyMC samples {model.values_to_rvs[values[0]].name} with {method.__name__}, a "
+                "step method from another package, so its log density may not describe it. Use "
+                "pm.sample."
+            )
 
 
 class Graphs:
@@ -54,6 +84,7 @@ class Graphs:
             raise InputError(
                 "The model has no free variables and no data, so there is nothing to infer."
             )
+        _require_pymcs_own_steps(model)
         self.free = list(model.free_RVs)
         self.observed = {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
         self.values = {rv: rv.type(name=rv.name) for rv in (*self.free, *self.observed)}
@@ -128,12 +159,7 @@ class Reference:
 
 
 def _transform(rv: Any, transform: Any) -> Transform:
-    distribution = distribution_of(rv)
-    default = type(_default_transform(distribution.owner.op, distribution))
-    # Each transform of `pymc.dims` has the name of the plain class that it stands for.
-    is_default = type(transform) is default or (
-        has_dims(rv) and type(transform).__name__ in [base.__name__ for base in default.__mro__]
-    )
+    is_default = _is_default(rv, transform)
     if isinstance(transform, CircularTransform):  # on the whole line its density repeats for ever
         transform = Interval(-np.pi, np.pi)
     forward = transform.forward(rv, *rv.owner.inputs)
@@ -146,3 +172,15 @@ def _transform(rv: Any, transform: Any) -> Transform:
         transform.log_jac_det(free, *rv.owner.inputs),
         is_default,
     )
+
+
+def _is_default(rv: Any, transform: Any) -> bool:
+    """Whether it is the map that PyMC would choose, and so reaches the whole of the support."""
+    distribution = distribution_of(rv)
+    default = _default_transform(distribution.owner.op, distribution)
+    if has_dims(rv):  # Each transform of `pymc.dims` has the name of the plain class for it.
+        return type(transform).__name__ in [base.__name__ for base in type(default).__mro__]
+    if transform is default or type(transform) is not type(default):
+        return transform is default
+    maps = ([x.forward(rv, *rv.owner.inputs)] for x in (transform, default))
+    return bool(equal_computations(*maps))

@@ -123,6 +123,10 @@ class Target(LogDensity):
         """1e-k where the density is computed with k digits lost, as far as that is tracked."""
         return np.ones(len(points))
 
+    def rounding(self, points: Array) -> Array:
+        """Return the error in the log density from terms that cancel, as far as that is tracked."""
+        return np.zeros(len(points))
+
     def to_model(self, points: Array) -> Array:
         """The variables' own free coordinates, where this target has others."""
         return points

@@ -1,6 +1,6 @@
 """A PyMC model with its current data, lowered once and shared by every method."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import pymc as pm
+from pymc.model.core import BaseModel
 from pymc.model.fgraph import clone_model
 from pytensor.graph.traversal import ancestors
 from pytensor.scalar import Cast
@@ -27,7 +28,7 @@ from pplkit.errors import (
     PplkitError,
 )
 from pplkit.graph import backend
-from pplkit.graph.cancellation import without_cancelling_gammas
+from pplkit.graph.cancellation import without_cancelling_gammas, without_opposite_terms
 from pplkit.graph.evaluators.program import Program
 from pplkit.graph.lowering.lower import Lowering
 from pplkit.graph.lowering.tensor import Tensor
@@ -116,7 +117,9 @@ class Density:
         for rv, value in self.observed.items():
             if not np.isfinite(value).all():
                 raise DataError(f"The data of {rv.name} hold NaN or infinity.")
-        initial = [np.asarray(constants.value(v), dtype=float) for v in graphs.initial]
+        initial = [
+            _start(constants, *pair) for pair in zip(graphs.free, graphs.initial, strict=True)
+        ]
         known: dict[Any, Any] = self.data | self.observed
         known |= {graphs.values[rv]: value for rv, value in self.observed.items()}
         for rv, example in zip(graphs.free, initial, strict=True):
@@ -188,7 +191,12 @@ class Density:
 
     @cached_property
     def logp(self) -> Node:
-        return sum((term.total for term in self.terms), const(0))
+        return self.summed(term.total for term in self.terms)
+
+    def summed(self, totals: Iterable[Node]) -> Node:
+        """Return the sum of some terms. Only a Potential can take away what another adds."""
+        whole = sum(totals, const(0))
+        return without_opposite_terms(whole) if self.graphs.potentials else whole
 
     def unconstrained(self, nodes: Sequence[Node], over: Sequence[Variable]) -> list[Node]:
         """`nodes` in terms of the free coordinates of `over`."""
@@ -312,6 +320,13 @@ class Density:
             )
 
 
+def _start(constants: Lowering, rv: Any, graph: Any) -> Array:
+    try:
+        return np.asarray(constants.value(graph), dtype=float)
+    except NotImplementedError as error:
+        raise InputError(f"PyMC has no initial value for {rv.name}. Give it an initval.") from error
+
+
 def _check_data(graphs: Graphs, data: dict[Any, Array]) -> None:
     """Infinity may be a bound, as for a row that is not censored, but it is no observation."""
     observations = set(ancestors(graphs.observed.values()))
@@ -339,7 +354,7 @@ _CACHE: WeakKeyDictionary[pm.Model, tuple[list[Any], Density]] = WeakKeyDictiona
 def resolve(model: Any) -> pm.Model:
     """The model given, or that of the enclosing `with` block."""
     model = pm.Model.get_context(error_if_none=False) if model is None else model
-    if not isinstance(model, pm.Model):
+    if not isinstance(model, BaseModel):
         if is_bambi(model):
             return from_bambi(model)
         found = "none" if model is None else f"a {type(model).__name__}"

@@ -3,13 +3,13 @@
 If a prior moment is finite, so is the posterior's for all data but a set of probability zero.
 """
 
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
 
 from pplkit.cache import cached
 from pplkit.density.distribution import distribution_of, family_of
+from pplkit.density.family import Holds, Tail, family_for
 from pplkit.density.model import Density
 from pplkit.density.prior import unguarded
 from pplkit.graph.node import Node, Range, ancestry
@@ -18,32 +18,6 @@ from pplkit.graph.ops.matrices import Cholesky
 from pplkit.graph.ops.moves import Take
 from pplkit.numerics.arrays import Array
 
-
-class Tail(IntEnum):
-    """The heaviest that a quantity's tails can be."""
-
-    BOUNDED = 0
-    GAUSSIAN = 1  # so its exp has every moment too
-    LIGHT = 2  # it has every moment
-    UNKNOWN = 3
-
-    def times(self, other: "Tail") -> "Tail":
-        return max(self, other, Tail(min(self + other, Tail.LIGHT)))
-
-    def exp(self) -> "Tail":
-        return Tail(min(2 * self, Tail.UNKNOWN))
-
-
-_BOUNDED = ("Beta", "Dirichlet", "Kumaraswamy", "Bernoulli", "Categorical", "VonMises")
-# Families whose last parameter scales a variable with this tail. The others add no more than their
-# own.
-_SCALED = {
-    **dict.fromkeys(("Normal", "HalfNormal", "MvNormal", "LogNormal"), Tail.GAUSSIAN),
-    **dict.fromkeys(("Exponential", "Gamma", "Laplace", "Logistic"), Tail.LIGHT),
-    "Uniform": Tail.BOUNDED,
-}
-# Families with every moment as long as their parameters are fixed.
-_IF_FIXED = ("TruncatedNormal", "Weibull", "Wishart", "Triangular", "Poisson", "Binomial")
 # No larger than a sum of their arguments' sizes, and a constant.
 _SUBLINEAR = (fn.absolute, fn.maximum, fn.minimum, fn.softplus)
 
@@ -65,15 +39,14 @@ def _of_variables(density: Density) -> dict[Node, Tail]:
     tails: dict[Node, Tail] = {}
     is_proper = not unguarded(density)
     for v in density.variables:
-        law = _law(density, v.rv, tails) if is_proper or v.family in _BOUNDED else Tail.UNKNOWN
+        is_bounded = family_for(v.distribution.owner.op).holds is Holds.ALWAYS
+        law = _law(density, v.rv, tails) if is_proper or is_bounded else Tail.UNKNOWN
         tails[v.node] = Tail.BOUNDED if v.node.range == Range.UNIT else law
     return tails
 
 
 def _law(density: Density, rv: Any, tails: dict[Node, Tail]) -> Tail:
     family, apply = family_of(rv).strip("_"), distribution_of(rv).owner
-    if family in _BOUNDED:
-        return Tail.BOUNDED
     if family == "RandomWalk":
         return max(_law(density, part, tails) for part in apply.inputs[:2])
     if family == "AutoRegressive":  # a polynomial in its coefficients and its noise
@@ -82,16 +55,18 @@ def _law(density: Density, rv: Any, tails: dict[Node, Tail]) -> Tail:
         return tail if rho == Tail.BOUNDED else max(tail, rho, Tail.LIGHT)
     if family == "LKJCholeskyCov":  # no element is larger than an sd
         return _law(density, apply.inputs[-1], tails)
-    if family not in (*_SCALED, *_IF_FIXED, "ZeroSumNormal"):
-        return Tail.UNKNOWN
+    known = family_for(apply.op)
+    if known.holds is Holds.ALWAYS or known.tail is Tail.UNKNOWN:
+        return known.tail
     given = [density.lower(parameter).node for parameter in apply.op.dist_params(apply)]
-    if family in _IF_FIXED:
-        return Tail.LIGHT if all(node.constant for node in given) else Tail.UNKNOWN
-    if family == "ZeroSumNormal":
-        return Tail.GAUSSIAN.times(max(_tail(node, tails) for node in given))
     *others, scale = (_tail(node, tails) for node in given)
-    tail = max([*others, scale.times(_SCALED[family])])
-    return tail.exp() if family == "LogNormal" else tail
+    if family == "ZeroSumNormal":
+        return Tail.GAUSSIAN.times(max([*others, scale]))
+    if family == "LogNormal":
+        return max([*others, scale.times(Tail.GAUSSIAN)]).exp()
+    if known.holds is Holds.IF_FIXED:
+        return known.tail if all(node.constant for node in given) else Tail.UNKNOWN
+    return max([*others, scale.times(known.tail)])
 
 
 def _tail(output: Node, tails: dict[Node, Tail]) -> Tail:

@@ -1,9 +1,13 @@
 """What the priors are like, and draws from them to start searches and chains."""
 
+from typing import Any
+
 import numpy as np
 from pytensor.tensor.random.op import RandomVariable
 
-from pplkit.density.distribution import parameters_of
+from pplkit.cache import cached
+from pplkit.density.distribution import distribution_of, parameters_of
+from pplkit.density.family import Mass, Tail, family_for, mass_of
 from pplkit.density.model import Density
 from pplkit.density.simulate import simulate
 from pplkit.density.variable import Variable
@@ -18,32 +22,29 @@ _FEW = 64
 _SPREAD = 2
 # A fall in log density that no tail of a prior shows, but only a cut-off.
 _PLUNGE = 1e4
-_IMPROPER = ("Flat", "HalfFlat", "ICAR")
-# Priors with every moment, whatever their parameters.
-_LIGHT = (
-    *("Normal", "HalfNormal", "TruncatedNormal", "LogNormal", "MvNormal", "ZeroSumNormal"),
-    *("Exponential", "Gamma", "Weibull", "Laplace", "Logistic", "Wishart"),
-    *("Beta", "Uniform", "Dirichlet", "Kumaraswamy", "Triangular"),
-)
+
+
+@cached
+def mass(density: Density, rv: Any) -> Mass:
+    """Return what the density of a free or observed variable integrates to."""
+    return mass_of(distribution_of(rv), density.graphs.values.keys())
 
 
 def improper(density: Density) -> list[Variable]:
     """The variables whose prior has no finite mass."""
-    return [v for v in density.variables if v.family in _IMPROPER]
+    return [v for v in density.variables if mass(density, v.rv) is Mass.INFINITE]
 
 
 def unguarded(density: Density) -> list[Variable]:
     """The variables whose prior may not integrate: improper, custom or under a Potential."""
     touched = {x for term in density.terms if term.rv is None for x in term.rows.node.sources}
     return [
-        v
-        for v in density.variables
-        if v.family in _IMPROPER or v.family.startswith("CustomDist") or v.node in touched
+        v for v in density.variables if mass(density, v.rv) >= Mass.UNKNOWN or v.node in touched
     ]
 
 
 def may_be_heavy(variable: Variable) -> bool:
-    return variable.family not in _LIGHT
+    return family_for(variable.distribution.owner.op).tail is Tail.UNKNOWN
 
 
 def prior_points(density: Density, count: int, rng: np.random.Generator) -> Array:
@@ -52,9 +53,9 @@ def prior_points(density: Density, count: int, rng: np.random.Generator) -> Arra
     spread = target.start + rng.uniform(-_SPREAD, _SPREAD, (count, target.dim))
     for v in density.discrete:
         spread[:, target.slices[v]] = density.start[v]
-    values = density.natural(spread)
+    values, flat = density.natural(spread), improper(density)
     for i, v in enumerate(density.variables):
-        plain = isinstance(v.distribution.owner.op, RandomVariable) and v.family not in _IMPROPER
+        plain = isinstance(v.distribution.owner.op, RandomVariable) and v not in flat
         rows = slice(None if plain else _FEW)
         if not (plain or v.discrete or v.family == "Mixture"):
             continue

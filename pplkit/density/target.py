@@ -8,6 +8,7 @@ import numpy as np
 from pplkit.cache import cached
 from pplkit.density.interface import Expression, Target
 from pplkit.density.variable import Variable
+from pplkit.graph.cancellation import rounding_error
 from pplkit.graph.derivatives import gradient
 from pplkit.graph.evaluators.program import Program
 from pplkit.graph.node import Node, const, symbol
@@ -117,6 +118,13 @@ class GraphTarget(Target):
     def soundness(self, points: Array) -> Array:
         program = Program(self.inputs, [(self.soundness_node, 1)])
         return program(*self.split(points), rows=len(points))[0][:, 0]
+
+    def rounding(self, points: Array) -> Array:
+        return self._rounding(*self.split(points), rows=len(points))[0][:, 0]
+
+    @cached_property
+    def _rounding(self) -> Program:
+        return Program(self.inputs, [(rounding_error(self.node), 1)])
 
     def expression(self, x: Node) -> tuple[Node, Node]:
         parts = dict(zip(self.inputs, parts_of(x, self._sizes), strict=True))

@@ -194,6 +194,8 @@ def _add_peaks(target: Target, peaks: list[Peak], starts: Array, base: Peak) -> 
 
 
 def _holds_mass(target: Target, peak: Peak) -> bool:
+    if target.rounding(peak.point[None])[0] > _VALLEY:  # Such noise makes peaks of its own.
+        return False
     if not peak.is_mode and target.soundness(peak.point[None])[0] < _HALF_THE_DIGITS:
         return False
     plateau = peak.ending == "singular" and peak.normal.sd.max() < INFINITELY_FAR

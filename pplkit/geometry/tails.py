@@ -197,15 +197,16 @@ def _moments_along(target: Target, density: Density, asked: _Asked | None) -> Ar
     if is_proper and not asked and with_every_moment(density).all():
         suspects = runaway
     order = order[suspects[order]]
-    for j, sign in product(order[: affordable(_RAY_WORK, target.work, *_RAYS)], (1, -1)):
-        walk = _ray(target, point, j, sign, sd[j], target.transformed[j])
+    rays = _directions(target, base, order[: affordable(_RAY_WORK, target.work, *_RAYS)])
+    for (j, direction), sign in product(rays, (1, -1)):
+        walk = _ray(target, point, sign * direction, sd[j], target.transformed[j])
         if walk and walk.slopes()[-1] > -_GONE and not _cut(density, target, point, j, sign):
-            if open_ended[j] and walk.slopes()[-1] > -_LEVEL:
-                raise _refuse(target, j, "does not fall off in the tail of")
-            if not (is_proper and walk.has_lost_digits()):
+            if open_ended[direction != 0].all() and walk.slopes()[-1] > -_LEVEL:
+                raise _refuse(target, direction != 0, "does not fall off in the tail of")
+            if not ((is_proper or np.count_nonzero(direction) > 1) and walk.has_lost_digits()):
                 counts = np.minimum(counts, walk.moment_counts(values))
         # A plain coordinate may be a log in all but name, with values that grow as its exp.
-        if in_exponent[j] and (walk := _ray(target, point, j, sign, sd[j], True)):
+        if in_exponent[j] and (walk := _ray(target, point, sign * direction, sd[j], True)):
             counts = np.minimum(counts, walk.moment_counts(values, least_growth=_EXPONENTIAL))
     heavy = target.mask([v for v in target.variables if may_be_heavy(v)])
     for j, sign in product(order[(open_ended | heavy | runaway)[order]][:_MAX_RIDGES], (1, -1)):
@@ -296,13 +297,48 @@ def _walk(logarithmic: bool, reach: Array, logp: Array, points: Array) -> _Walk 
     return _Walk(reach[:kept], log_mass, points[:kept])
 
 
+def _directions(target: Target, base: Peak, coordinates: Array) -> list[tuple[int, Array]]:
+    """Return each coordinate with its axis, and with its diagonal if it has one.
+
+    Logs that are correlated may run off together, as the two parameters of a beta do.
+    """
+    found, normal = [(j, 1.0 * (np.arange(target.dim) == j)) for j in coordinates], base.normal
+    diagonals = {}
+    for j in coordinates[target.transformed[coordinates]] if not normal.is_diagonal else []:
+        regression = normal.offsets(normal.root[j] / normal.sd[j] ** 2)
+        diagonal = np.where(target.transformed, np.round(regression.clip(-1, 1)), 0)
+        if np.count_nonzero(diagonal) > 1:
+            diagonals[tuple(diagonal)] = j, diagonal
+    return [*found, *diagonals.values()]
+
+
 def _ray(
-    target: Target, point: Array, j: int, sign: int, sd: float, logarithmic: bool
+    target: Target, point: Array, direction: Array, sd: float, logarithmic: bool
 ) -> _Walk | None:
-    offsets, reach = _distances(logarithmic, sd, _RAY)
-    points = np.tile(point, (len(offsets), 1))
-    points[:, j] += sign * offsets
-    return _walk(logarithmic, reach, target.logp(points), points)
+    """Walk in a straight line. Where rounding takes over, a steady nearer slope is continued."""
+
+    def along(steps: dict[bool, Array]) -> tuple[Array, Array, Array]:
+        offsets, reach = _distances(logarithmic, sd, steps)
+        points = point + offsets[:, None] * direction
+        return reach, target.logp(points), points
+
+    reach, logp, points = along(_RAY)
+    walk = _walk(logarithmic, reach, logp, points)
+    if not walk or walk.slopes()[-1] <= -_GONE or not (lost := _is_lost(target, points)).any():
+        return walk
+    near_reach, near_logp, near_points = along(_RIDGE)
+    near_logp[_is_lost(target, near_points)] = np.nan
+    near = _walk(logarithmic, near_reach, near_logp, near_points)
+    logp[lost] = np.nan
+    if logarithmic and near and near.is_steady():
+        logp[lost] = near.log_mass[-1] + near.slopes()[-1] * (reach[lost] - near.reach[-1])
+    return _walk(logarithmic, reach, logp, points)
+
+
+def _is_lost(target: Target, points: Array) -> Array:
+    """Return the points of a walk from the first at which the log density is mostly rounding."""
+    error = target.rounding(points)
+    return np.logical_or.accumulate(error > _LEVEL * (1 + np.abs(target.logp(points))))
 
 
 def _falls(target: Target, base: Peak, j: int, sign: int) -> bool:

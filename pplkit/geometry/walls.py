@@ -41,17 +41,18 @@ def walls(target: Target, patches: Patches) -> Bijection:
 
 def _edge(target: Target, centre: Array, line: Array) -> float | None:
     """How many times `line` from the centre the density drops to zero, if it has mass there."""
-    alive = np.isfinite(target.logp(centre + _STEPS[:, None] * line))
+    alive = np.isfinite(found := target.logp(centre + _STEPS[:, None] * line))
     if alive[-1]:
         return None
     last, faint = np.flatnonzero(alive)[-1], target.at(centre) + NOTHING
-    low, high = _STEPS[last], _STEPS[last + 1]
+    low, high, height = _STEPS[last], _STEPS[last + 1], found[last]
     for _ in range(_NARROWINGS):
         steps = np.linspace(low, high, _PARTS + 1)
         found = target.logp(centre + steps[:, None] * line)
         # Where lost digits make the edge, rounding may move it from one batch to the next.
         last = np.flatnonzero(np.isfinite(found[:-1])).max(initial=0)
         low, high = steps[last], steps[last + 1]
-        if found[last] < faint and not np.isfinite(found[last + 1]) and high - low < _ROUGHLY:
+        height = found[last] if np.isfinite(found[last]) else height
+        if height < faint and not np.isfinite(found[last + 1]) and high - low < _ROUGHLY:
             return None
     return float(high)

@@ -24,6 +24,7 @@ from pytensor.scalar import Add, Cast, Log1mexp, Mul, Softplus
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
 from pplkit.clock import check_time, time_left
+from pplkit.graph.guards import guard_special_functions
 from pplkit.threads import no_full_collection, no_warnings
 
 # PyMC's own rewrites, less those that serve only a compiler. Stabilising a logistic that is written
@@ -111,6 +112,7 @@ def _stabilised(outputs: Sequence[Any]) -> list[Any]:
         try:
             in2out(_keep_exact_division).rewrite(graph)
             optdb.query(_BEFORE_LOWERING).rewrite(graph)
+            guard_special_functions(graph)
         except _OutOfTime:
             check_time()
     return list(graph.outputs)

@@ -1,4 +1,4 @@
-"""Keep the digits of log Γ(a + k) − log Γ(a), which are all lost once a is large."""
+"""Digits that are lost when large terms cancel: how many, and how to keep those of log Γ."""
 
 from collections.abc import Sequence
 
@@ -7,14 +7,64 @@ import numpy as np
 from pplkit.graph.derivatives import gradient
 from pplkit.graph.node import Node, ancestry, const, symbol
 from pplkit.graph.ops import elementwise as fn
+from pplkit.graph.ops.linear import Linear, linear, total
 from pplkit.graph.rewrite import rebuilt, substitute
+from pplkit.numerics.arrays import Array
 
 # Past this the first term left out of Stirling's series is below 1e-14.
 _STIRLING = 1e4
+# Weights that differ by less than this share differ by rounding alone.
+_EQUAL = 1e-14
+
+
+def rounding_error(output: Node) -> Node:
+    """Return about the error that a node's sums make, which is in step with their terms' sizes.
+
+    References
+    ----------
+    Higham (2002). Accuracy and Stability of Numerical Algorithms, section 4.2.
+    """
+    sizes: dict[Node, Node] = {}
+    for node in ancestry([output]):
+        op, args = node.op, [sizes[arg] for arg in node.args]
+        if op is fn.sub:
+            sizes[node] = args[0] + args[1]
+        elif op is fn.switch:
+            sizes[node] = fn.switch(node.args[0], *args[1:])
+        elif isinstance(op, Linear):
+            sizes[node] = linear(abs(op.matrix), args[0])
+        elif op.linear or op.bilinear:
+            sizes[node] = op.rebuild(node, *args)
+        else:
+            sizes[node] = fn.absolute(node)
+    return float(np.finfo(float).eps) * sizes[output]
+
+
+def without_opposite_terms(output: Node) -> Node:
+    """Return the same sum, less any terms that it both adds and subtracts.
+
+    A Potential that swaps one prior for another does that. Far out, the rounding of the two would
+    swamp what is left.
+    """
+    weights: dict[Node, list[Array]] = {output: [np.ones(1)]}
+    kept, has_cancelled = [], False
+    for node in reversed(ancestry([output])):
+        if node not in weights:
+            continue
+        weight = np.broadcast_to(sum(shares := weights[node]), node.size)
+        if len(shares) > 1 and (np.abs(weight) <= _EQUAL * sum(map(np.abs, shares))).all():
+            has_cancelled = True
+        elif node.op.linear or (node.op is fn.mul and node.args[0].constant):
+            wanted = [node.op.linear or not arg.constant for arg in node.args]
+            for i, share in node.op.pull_back(node, const(weight), wanted, False):
+                weights.setdefault(node.args[i], []).append(share.data)
+        else:
+            kept.append((node, weight))
+    return sum((total(x * w, x.size) for x, w in kept), const(0)) if has_cancelled else output
 
 
 def log_rising(a: Node, k: Node) -> Node:
-    """Return log Γ(a + k) - log Γ(a); for large `a` by Stirling's series, whose big terms cancel."""
+    """Return log Γ(a + k) - log Γ(a), by Stirling's series where `a` is large."""
     series = (a - 0.5) * fn.log1p(k / a) + k * (fn.log(a + k) - 1.0) - k / (12.0 * a * (a + k))
     return fn.switch(fn.lt(a, _STIRLING), fn.gammaln(a + k) - fn.gammaln(a), series)
 

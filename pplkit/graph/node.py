@@ -8,10 +8,13 @@ stands for that value repeated as often as its user needs, so callers keep track
 from __future__ import annotations
 
 import itertools
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import IntEnum
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -30,6 +33,7 @@ type Shares = Iterable[tuple[int, Node]]
 MAX_DEPTH = 24
 
 _serials = itertools.count()
+_are_kept = ContextVar("nodes_are_kept", default=False)
 
 
 class MissingRuleError(NotImplementedError):
@@ -156,7 +160,7 @@ class Node:
 
     __slots__ = (
         *("args", "constant", "finite", "op", "range", "reaches_infinity"),
-        *("serial", "size", "sources", "users"),
+        *("serial", "size", "sources", "users", "__weakref__"),
     )
     __array_ufunc__ = None  # so that `array * node` comes to `__rmul__`
 
@@ -176,7 +180,7 @@ class Node:
             self.constant or op.has_pole(args) or any(arg.reaches_infinity for arg in args)
         )
         self.serial = next(_serials)
-        self.users: dict[Hashable, Node] = {}
+        self.users: dict[Hashable, Node | weakref.ref[Node]] = {}
         self.sources: frozenset[Node] = frozenset([self] if is_source else [])
         for arg in args:
             if not arg.sources <= self.sources:
@@ -305,9 +309,29 @@ def shared(
     owner = max(args, key=lambda arg: (not arg.constant, arg.serial))
     names = (arg.data[0] if arg.constant and arg.size == 1 else ("", arg.serial) for arg in args)
     key = (type(op), op.key, size, *names)
-    if key not in owner.users:
-        owner.users[key] = Node(op, args, size, range, finite)
-    return owner.users[key]
+    known = owner.users.get(key)
+    if isinstance(known, Node):
+        return known
+    node = (known and known()) or Node(op, args, size, range, finite)
+    if _are_kept.get():
+        owner.users[key] = node
+    else:
+        owner.users[key] = weakref.ref(node, partial(owner.users.pop, key))
+    return node
+
+
+@contextmanager
+def nodes_kept() -> Iterator[None]:
+    """Keep the nodes that are made within for as long as their inputs last.
+
+    Their order of creation settles the order of sums, so a seeded fit repeats exactly only if it
+    finds them again. Any others, such as a prediction's, go when their last user does.
+    """
+    token = _are_kept.set(True)
+    try:
+        yield
+    finally:
+        _are_kept.reset(token)
 
 
 def ancestry(

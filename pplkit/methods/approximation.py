@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -162,7 +161,7 @@ def error_checks(
     checks = [elsewhere, *accuracy] if elsewhere.passed is False else [*accuracy, elsewhere]
     checks += found.reliability
     reference = found.draws if all(check.passed for check in checks) else None
-    return replace(posterior, reference=reference), checks, found.evidence
+    return posterior.vouched_by(reference), checks, found.evidence
 
 
 def _rare_value_checks(draws: Draws | None, fitted: Moments, columns: Columns) -> list[Check]:

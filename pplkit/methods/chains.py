@@ -7,7 +7,6 @@ import numpy as np
 from pplkit.clock import check_time
 from pplkit.graph.evaluators import opcodes as op
 from pplkit.graph.evaluators.assembler import Assembler
-from pplkit.graph.evaluators.loader import compiled
 from pplkit.graph.evaluators.machine import Worker
 from pplkit.numerics.arrays import Array
 from pplkit.threads import cores, one_blas_thread
@@ -29,7 +28,6 @@ class Sweep:
         assembler.add(op.RECORD, 0, self.width, assembler.integers(places))
         self.work = assembler.work + self.width
         self.machine = assembler.finish()
-        compiled("sweep")
 
 
 class Chain:

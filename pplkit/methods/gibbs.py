@@ -13,6 +13,7 @@ from pplkit.errors import NotApplicableError, TooLargeError
 from pplkit.geometry.bulk import dispersed_starts, jumping
 from pplkit.geometry.poles import without_poles
 from pplkit.geometry.tails import count_moments
+from pplkit.graph.evaluators.self_test import require_sweeps
 from pplkit.methods.chains import advance
 from pplkit.methods.cross_check import cross_checks
 from pplkit.methods.drawing import until_passed
@@ -108,6 +109,7 @@ def run_gibbs(run: Run, tune: int = 500, chains: int = 4) -> Fit:
     starts = None if has_steps else dispersed_starts(density, chains, run.rng)
     run.clock.lap("check")
     names = run.var_names if run.chosen else tuple(v.name for v in density.variables)
+    require_sweeps()
     sweep = sweep_of(density, names)
     if sweep.work > MAX_SWEEP_WORK:
         slow = ", ".join(step.variable.name for step in sweep.slices) or "the normal block"

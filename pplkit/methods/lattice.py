@@ -16,7 +16,7 @@ from pplkit.clock import check_time
 from pplkit.density.target import GraphTarget
 from pplkit.density.variable import Variable
 from pplkit.errors import TooLargeError
-from pplkit.geometry.patches import Patches
+from pplkit.geometry.patches import NOTHING, Patches
 from pplkit.graph.evaluators.program import Program
 from pplkit.graph.ops.moves import gather
 from pplkit.graph.thresholds import has_steps
@@ -63,6 +63,9 @@ _OUTERMOST = 100
 _FOLLOWED, _TEST_WORK = 3, 100
 # The longest stride of a subgrid.
 _SPARSEST = 8
+# Terms may cancel this far along a log or logit. A point whose log density is off by the first of
+# these is left out, and the mass that is off by the second stands for what was so lost.
+_FAR_LOG, _LOST, _BLURRED = 15, 1.0, 1e-3
 
 
 def require_affordable(variables: Sequence[Variable], work: float) -> None:
@@ -209,8 +212,11 @@ class Lattice:
         self.points, log_volume = self.place(*self._cells(np.arange(np.prod(self.shape))))
         logp, *values = self._program(*self.target.split(self.points), rows=len(self.points))
         self.log_heights = np.where(np.isfinite(logp[:, 0]), logp[:, 0] + log_volume, -np.inf)
+        rounding = self._rounding()
+        self.log_heights[rounding > _LOST] = -np.inf
         self.log_mass = float(special.logsumexp(self.log_heights) + np.log(step).sum())
         self.weights = special.softmax(self.log_heights)
+        self._blurred = float(self.weights[rounding > _BLURRED].sum())
         followed = np.where(
             self.weights[:, None] > 0,
             np.nan_to_num(np.hstack(values), posinf=_HUGE, neginf=-_HUGE),
@@ -281,6 +287,15 @@ class Lattice:
         most = min(more * max(self.most, _MAX_WORK / (self._work + 1)), _MAX_POINTS[self.dim])
         return bool(len(self.centres) * np.prod((high - low) / step + 1) <= most)
 
+    def _rounding(self) -> Array:
+        """Return the error in each point's log density, where it is far out and may have mass."""
+        offsets = (self.points - self.patches.centres[0])[:, self.target.transformed]
+        is_far, found = (np.abs(offsets) > _FAR_LOG).any(axis=1), np.zeros(len(offsets))
+        is_far &= self.log_heights > self.log_heights[~is_far].max(initial=-np.inf) + 2 * NOTHING
+        if is_far.any():
+            found[is_far] = self.target.rounding(self.points[is_far])
+        return found
+
     def _refine(self) -> None:
         """Widen the grid until its edges hold nothing, and halve its steps while that matters."""
         d, coarse = self.dim, self.dim == MAX_DIM or len(self.centres) > _MANY_PATCHES
@@ -319,7 +334,7 @@ class Lattice:
         whole = self._tests.reshape(len(thinned), -1).sum(axis=1)
         joint = np.abs(2**d * thinned.sum(axis=1) - whole).max()
         gaps = np.array(own) + max(0, joint - sum(own)) / d  # what no single axis shows
-        self.error = self.patches.missed + float(gaps.sum() + edges.sum())
+        self.error = self.patches.missed + self._blurred + float(gaps.sum() + edges.sum())
         self.error += sum(self._underflow(axis, slab) for axis, slab in enumerate(slabs))
         return slabs, edges, gaps
 

@@ -6,8 +6,10 @@ for each. So each chain is a call. The classes used are private to nutpie, hence
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from itertools import cycle
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from pplkit.density.interface import LogDensity
 from pplkit.errors import NotApplicableError
 from pplkit.graph.evaluators.assembler import assemble
 from pplkit.graph.evaluators.machine import Machine, Worker
+from pplkit.graph.evaluators.self_test import works
 from pplkit.graph.node import symbol
 from pplkit.numerics.arrays import Array
 from pplkit.threads import cores, one_blas_thread
@@ -41,20 +44,27 @@ def machine_for(density: LogDensity) -> Machine:
     return assemble([x], [(value, 1), (slopes, density.dim)])
 
 
-class _Chain:
-    """One chain, which starts to run as it is made. It tries its `starts` in turn."""
+class Evaluator(Protocol):
+    """What gives one chain its log density."""
 
-    def __init__(self, machine: Machine, starts: Array, **settings: Any) -> None:
-        import nutpie
+    def model(self, start: Callable[[int], Array]) -> Any:
+        """Return nutpie's model, which stores the coordinates as "x"."""
+
+    def halt(self) -> None: ...
+
+    def raise_any_error(self) -> None: ...
+
+
+class _OnKernel(Worker):
+    def model(self, start: Callable[[int], Array]) -> Any:
         from nutpie.compile_pymc import CompiledPyMCModel
 
-        self.worker, self._progress = Worker(machine), [0]
-        dim, pending, progress = starts.shape[1], cycle(starts), self._progress
-        model = CompiledPyMCModel(
-            compiled_logp_func=self.worker.kernel["log_density"],
-            compiled_expand_func=self.worker.kernel["keep_point"],
-            initial_point_func=lambda seed: next(pending).copy(),
-            user_data=self.worker.header,
+        dim = self.machine.results.stop - self.machine.results.start - 1
+        return CompiledPyMCModel(
+            compiled_logp_func=self.kernel["log_density"],
+            compiled_expand_func=self.kernel["keep_point"],
+            initial_point_func=start,
+            user_data=self.header,
             n_expanded=dim,
             shape_info=(["x"], None, [(dim,)]),
             _n_dim=dim,
@@ -62,6 +72,71 @@ class _Chain:
             **dict.fromkeys(["dims", "shared_data", "shared_var_keys", "_coords"], {}),  # noqa: RUF024
             **dict.fromkeys(["logp_func", "expand_func"]),
         )
+
+
+class _OnNumpy:
+    """For a machine on which the kernel cannot run."""
+
+    def __init__(self, density: LogDensity) -> None:
+        self._density, self._is_halted = density, False
+        self._errors: list[BaseException] = []
+
+    def model(self, start: Callable[[int], Array]) -> Any:
+        from nutpie.compiled_pyfunc import from_pyfunc
+
+        dim = self._density.dim
+        return from_pyfunc(
+            dim,
+            lambda: self._logp_and_gradient,
+            lambda *seeds: lambda x: {"x": np.array(x)},
+            [np.dtype(float)],
+            [(dim,)],
+            ["x"],
+            make_initial_point_fn=start,
+        )
+
+    def _logp_and_gradient(self, x: Array) -> tuple[float, Array]:
+        if not self._is_halted:
+            try:
+                values, gradients = self._density.logp_and_gradient(x[None])
+                return values[0], np.ascontiguousarray(gradients[0])
+            except Exception as error:
+                self._errors.append(error)
+                self.halt()
+        return -x @ x / 2, -x  # A halted chain runs out on a standard normal, as on the kernel.
+
+    def halt(self) -> None:
+        self._is_halted = True
+
+    def raise_any_error(self) -> None:
+        if self._errors:
+            raise self._errors[0]
+
+
+@dataclass(frozen=True)
+class Evaluators:
+    """`make` gives one to each chain. Those that `need_python` take turns at the GIL."""
+
+    make: Callable[[], Evaluator]
+    need_python: bool
+
+    @classmethod
+    def of(cls, density: LogDensity) -> "Evaluators":
+        if not works("kernel"):
+            return cls(partial(_OnNumpy, density), True)
+        machine = machine_for(density)
+        return cls(partial(_OnKernel, machine), bool(machine.callbacks))
+
+
+class _Chain:
+    """One chain, which starts to run as it is made. It tries its `starts` in turn."""
+
+    def __init__(self, worker: Evaluator, starts: Array, **settings: Any) -> None:
+        import nutpie
+
+        self.worker, self._progress = worker, [0]
+        pending, progress = cycle(starts), self._progress
+        model = worker.model(lambda seed: next(pending).copy())
 
         def note(reports: Any) -> None:
             progress[0] = reports[0].finished_draws
@@ -88,7 +163,7 @@ class _Chain:
 
 
 def sample_chains(
-    machine: Machine,
+    evaluators: Evaluators,
     starts: Sequence[Array],
     seeds: Sequence[int],
     draws: int,
@@ -98,7 +173,7 @@ def sample_chains(
     """Draws of shape (chains, draws, coordinates), and statistics. The `options` are nutpie's."""
     tune = max(tune, 1)  # nutpie panics at 0
     # Twice as many chains as cores keep them busy to the end, unless Python makes them take turns.
-    at_once = 1 if machine.callbacks else 2 * cores()
+    at_once = 1 if evaluators.need_python else 2 * cores()
     chains: list[_Chain] = []
     traces = []
 
@@ -110,7 +185,7 @@ def sample_chains(
             for i in range(len(seeds)):
                 for j in range(len(chains), min(i + at_once, len(seeds))):
                     settings = {"draws": draws, "tune": tune, **options}
-                    chains.append(_Chain(machine, starts[j], seed=seeds[j], **settings))
+                    chains.append(_Chain(evaluators.make(), starts[j], seed=seeds[j], **settings))
                 traces.append(_wait(chains[i], done))
     except BaseException:
         for chain in chains[len(traces) :]:

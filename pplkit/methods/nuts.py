@@ -12,7 +12,7 @@ from pplkit.errors import InputError, NotApplicableError, TooLargeError
 from pplkit.geometry.bulk import central_peak, describes, main_peak
 from pplkit.geometry.tails import count_moments
 from pplkit.methods.markov import COPIES, Stats, sampled_fit, starts_in
-from pplkit.methods.nutpie_chains import STORED_STATS, machine_for, sample_chains
+from pplkit.methods.nutpie_chains import STORED_STATS, Evaluators, sample_chains
 from pplkit.methods.run import Names, Run, Seed, named_method, require_room, whole_number
 from pplkit.numerics.arrays import Array
 from pplkit.numerics.normal import Normal
@@ -123,7 +123,7 @@ def run_nuts(
     frame = peak.normal if is_close else peak.normal.independent()
     starts = _starts(space, chains, frame, run.rng)
     run.clock.lap("check")
-    machine = machine_for(Standardised(target, frame))
+    evaluators = Evaluators.of(Standardised(target, frame))
     run.clock.lap("compile")
     is_long = bool(space.inner.sum() > _MANY)
     options = {"target_accept": target_accept, "exact_normal_trajectory": is_long}
@@ -131,7 +131,7 @@ def run_nuts(
     def more(count: int) -> tuple[Array, Stats]:
         """nutpie cannot resume, so each chain is tuned anew from where it ended."""
         seeds = [run.seed() for _ in range(chains)]
-        z, stats = sample_chains(machine, starts, seeds, count, tune, **options)
+        z, stats = sample_chains(evaluators, starts, seeds, count, tune, **options)
         starts[:] = [np.vstack([own[-1:], others]) for own, others in zip(z, starts, strict=True)]
         return frame.at(z), stats
 

@@ -14,6 +14,7 @@ from pplkit.methods import (
     laplace,
     nested_laplace,
     nuts,
+    pymc_chains,
     split,
 )
 from pplkit.methods.run import Run, with_fallback
@@ -76,5 +77,6 @@ METHODS = {
     "gibbs": Method(gibbs.run_gibbs, gibbs.describe, chains=True),
     "split": Method(split.run_split, chains=True, by_name=False, title="the split sampler"),
     "nuts": Method(nuts.run_quickest, nuts.describe, chains=True),
+    "pymc": Method(pymc_chains.run_pymc, chains=True, by_name=False, title="PyMC's sampler"),
 }
 NAMED = [name for name, method in METHODS.items() if method.by_name]

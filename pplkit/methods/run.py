@@ -11,7 +11,8 @@ import pymc as pm
 
 from pplkit.cache import cached
 from pplkit.checks.accuracy import Columns
-from pplkit.checks.model import density_check, existence_check
+from pplkit.checks.model import cancellation_checks, density_check, existence_check
+from pplkit.checks.modes import effect_modes_checks
 from pplkit.checks.verdict import Check, Checks
 from pplkit.clock import Stopwatch, progress
 from pplkit.density.agreement import MismatchError, compare_with_pymc, probe_count, with_start
@@ -29,6 +30,8 @@ from pplkit.errors import (
 )
 from pplkit.garbage import older_objects_set_aside
 from pplkit.geometry.bulk import about_start
+from pplkit.geometry.effect_modes import doubtful_effects
+from pplkit.graph.node import nodes_kept
 from pplkit.methods.tilting import Tilted
 from pplkit.numerics.arrays import Array, evenly
 from pplkit.results.draws import Draws
@@ -46,6 +49,8 @@ type Names = Sequence[str] | str | None
 MAX_STORED = 500_000_000
 # A Deterministic with more elements than this is left out of `idata` unless it is asked for.
 MAX_EXPANDED = 2000
+# The draws that give the scale of each effect, for the scan of its conditional.
+_FEW = 32
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -187,7 +192,7 @@ class Run:
         self,
         method: str,
         posterior: Posterior,
-        checks: Iterable[Check],
+        checks: Sequence[Check],
         evidence: Evidence | None = None,
         gaussian: Gaussian | None = None,
         elbo: Array | None = None,
@@ -198,12 +203,16 @@ class Run:
         `values` are draws of every free variable, if the posterior does not keep them all.
         """
         density, count = self.density, probe_count(self.density)
+        is_open = posterior.solution is None and all(check.passed for check in checks)
+        if is_open and doubtful_effects(density):
+            checks = [*_effect_checks(posterior, values), *checks]
         values = posterior.make_draws(count, posterior.rng()).free if values is None else values
-        points = density.free([evenly(x, count) for x in values])
+        values = [evenly(x, count) for x in values]
+        checks, points = [*cancellation_checks(density, values), *checks], density.free(values)
         agreement = density_check(compare_with_pymc(density, points), density.native)
         checks = Checks([*checks, existence_check(), agreement])
         if not checks.trusted:
-            posterior = replace(posterior, doubt=checks.verdict, reference=None)
+            posterior = replace(posterior, doubt=checks.verdict, make_reference=None)
         self.clock.lap("check")
         return Fit(
             method,
@@ -215,6 +224,16 @@ class Run:
             gaussian,
             elbo,
         )
+
+
+def _effect_checks(posterior: Posterior, values: Sequence[Array] | None) -> list[Check]:
+    density = posterior.density
+    draws = Draws.of(density, values) if values else posterior.make_draws(_FEW, posterior.rng())
+
+    def draws_of(name: str) -> Array:
+        return (posterior.sample if name in posterior.sample.values else draws).get(name)
+
+    return effect_modes_checks(density, [evenly(x, _FEW) for x in draws.free], draws_of)
 
 
 def _var_names(density: Density, wanted: Names) -> tuple[str, ...]:
@@ -246,7 +265,8 @@ def with_fallback[T](work: Callable[[Run], T], run: Run) -> T:
     run = replace(run, density=run.density.instead or run.density)
     try:
         try:
-            return work(run)
+            with nodes_kept():
+                return work(run)
         except (DiscreteVariableError, NotConjugateError, SlowMixingError, TooLargeError):
             raise  # these cast no doubt on our density
         except (ImproperPosteriorError, NotApplicableError):

@@ -24,6 +24,7 @@ from pplkit.geometry.modes import modes_of
 from pplkit.geometry.tails import count_moments
 from pplkit.graph.derivatives import gradient
 from pplkit.graph.evaluators.assembler import Slot
+from pplkit.graph.evaluators.self_test import require_sweeps
 from pplkit.graph.node import const, symbol
 from pplkit.graph.ops.moves import concat
 from pplkit.methods.chains import Chain, advance
@@ -139,6 +140,7 @@ class _Chains:
         law: Skewed | None,
         rng: np.random.Generator,
     ) -> None:
+        require_sweeps()
         self.sweep = SplitSweep(split, inner)
         self.chains = [Chain(self.sweep, stream) for stream in rng.spawn(len(starts))]
         sweep = self.sweep

@@ -9,7 +9,7 @@ from pplkit.checks.accuracy import MIN_ESS
 from pplkit.checks.verdict import Check
 from pplkit.checks.weights import is_futile
 from pplkit.clock import check_time
-from pplkit.density.interface import LogDensity
+from pplkit.density.interface import LogDensity, Target
 from pplkit.methods.drawing import until_passed
 from pplkit.numerics.arrays import affordable
 from pplkit.numerics.proposal import Proposal, Weighted
@@ -54,6 +54,10 @@ def importance_sample(
     It aims first at that `ess` and at `least` draws, within the time and the room for `columns`.
     However dear they are, so many are `allowed`.
     """
+    if isinstance(target, Target) and target.dim > 1:
+        # A scale's log has a long tail towards zero, so together scales get half the attention.
+        axes = 1 / target.dim + target.transformed / max(target.transformed.sum(), 1)
+        start = start.with_axes(axes / axes.sum())
     each = _COORDINATE_WORK + target.dim / 4
     cost = _COORDINATE_WORK + target.work + len(start.normals) * target.dim * each
     plenty = max(_PLENTY, _FOR_COORDINATE * target.dim, _FOR_COMPONENT * len(start.normals))

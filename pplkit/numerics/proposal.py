@@ -7,6 +7,7 @@ classes.
 """
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -20,6 +21,9 @@ from pplkit.numerics.normal import Normal, even_points
 _DOF, _DOF_EACH = 8.0, 3
 # Each component sends this share of its draws much further out, to keep the weights bounded.
 _SCOUTS, _SCOUT_DOF, _SCOUT_REACH = 0.08, 3.0, 1.5
+# Those go far in every coordinate at once, so in many dimensions they miss a long tail in one. This
+# share goes far along a single axis, by a Student t that is so many times as wide.
+_AXIAL, _AXIAL_REACH = 0.1, 2.5
 # This share of the draws is split evenly, so that every component has enough to show its mass.
 _EVEN_SHARE = 0.1
 # To adapt, weights are flattened by this power at a time until each component has this many
@@ -30,21 +34,62 @@ _FLAT, _EMPTY = 1e-6, 1e-12
 
 
 class Proposal:
-    """Each component has about the covariance of one of `normals`, and heavier tails."""
+    """Each component has about the covariance of one of `normals`, and heavier tails.
 
-    def __init__(self, normals: Sequence[Normal], shares: Sequence[float] | Array) -> None:
+    With `axes`, a chance for each coordinate, some draws go far along just one of them.
+    """
+
+    def __init__(
+        self, normals: Sequence[Normal], shares: Sequence[float] | Array, axes: Array | None = None
+    ) -> None:
+        self.axes = axes
         self.normals, self.dim = list(normals), normals[0].dim
         self.shares = (1 - _EVEN_SHARE) * np.divide(shares, sum(shares)) + _EVEN_SHARE / len(shares)
         self._dof = _DOF + _DOF_EACH * self.dim
+
+    def with_axes(self, axes: Array) -> "Proposal":
+        other = copy(self)
+        other.axes = axes
+        return other
 
     def draw(self, count: int, rng: np.random.Generator, even: bool = True) -> Array:
         """Evenly spread draws, component by component, or independent ones within each."""
         z = even_points(count, self.dim, rng) if even else rng.standard_normal((count, self.dim))
         scout = rng.random(count) < _SCOUTS
         dof = np.where(scout, _SCOUT_DOF, self._dof)
-        z *= (np.sqrt(dof / rng.chisquare(dof)) * np.where(scout, _SCOUT_REACH, 1))[:, None]
-        parts = np.split(z, np.round(np.cumsum(self.shares[:-1]) * count).astype(int))
-        return np.vstack([n.at(part) for n, part in zip(self.normals, parts, strict=True)])
+        radii = np.sqrt(dof / rng.chisquare(dof)) * np.where(scout, _SCOUT_REACH, 1)
+        parts = np.split(
+            np.arange(count), np.round(np.cumsum(self.shares[:-1]) * count).astype(int)
+        )
+        points = np.empty(z.shape)
+        for normal, rows in zip(self.normals, parts, strict=True):
+            points[rows] = normal.at(z[rows] * radii[rows, None])
+            if self.axes is not None:
+                axial = rows[rng.random(rows.size) < _AXIAL]
+                points[axial] = self._along_an_axis(normal, z[axial], rng)
+        return points
+
+    def _along_an_axis(self, normal: Normal, z: Array, rng: np.random.Generator) -> Array:
+        """Return draws with one coordinate from a Student t, and the others normal given that."""
+        axis = rng.choice(self.dim, len(z), p=self.axes)
+        if normal.is_diagonal:
+            directions = 1.0 * (axis[:, None] == np.arange(self.dim))
+        else:
+            directions = normal.root[axis] / normal.sd[axis, None]
+        steps = _AXIAL_REACH * rng.standard_t(_SCOUT_DOF, len(z)) - (directions * z).sum(axis=1)
+        return normal.at(z + steps[:, None] * directions)
+
+    def _log_axial(self, normal: Normal, points: Array, squared: Array) -> Array:
+        """Return the log density of `_along_an_axis` in standardised coordinates."""
+        along = ((points - normal.mean) / normal.sd) ** 2
+        across = np.maximum(squared[:, None] - along, 0)
+        nearest = across.min(axis=1)
+        falls = (1 + along / (_SCOUT_DOF * _AXIAL_REACH**2)) ** -((_SCOUT_DOF + 1) / 2)
+        total = (falls * np.exp((nearest[:, None] - across) / 2)) @ self.axes
+        constant = _log_t_constant(_SCOUT_DOF, _AXIAL_REACH, 1) - (self.dim - 1) / 2 * np.log(
+            2 * np.pi
+        )
+        return np.log(total + TINY) - nearest / 2 + constant
 
     def log_joint(self, points: Array) -> Array:
         """Of each component and each point."""
@@ -52,15 +97,24 @@ class Proposal:
         main = self._student(squared, self._dof, 1) + np.log1p(-_SCOUTS)
         scouts = self._student(squared, _SCOUT_DOF, _SCOUT_REACH) + np.log(_SCOUTS)
         scale = np.log(self.shares) - [normal.log_volume for normal in self.normals]
-        return np.logaddexp(main, scouts) + scale[:, None]
+        found = np.logaddexp(main, scouts)
+        if self.axes is not None:
+            pairs = zip(self.normals, squared, strict=True)
+            axial = np.array([self._log_axial(normal, points, own) for normal, own in pairs])
+            found = np.logaddexp(found + np.log1p(-_AXIAL), axial + np.log(_AXIAL))
+        return found + scale[:, None]
 
     def logpdf(self, points: Array) -> Array:
         return np.logaddexp.reduce(self.log_joint(points), axis=0)
 
     def _student(self, squared: Array, dof: float, reach: float) -> Array:
-        constant = special.gammaln((dof + self.dim) / 2) - special.gammaln(dof / 2)
-        constant -= self.dim / 2 * np.log(dof * np.pi * reach**2)
+        constant = _log_t_constant(dof, reach, self.dim)
         return constant - (dof + self.dim) / 2 * np.log1p(squared / (dof * reach**2))
+
+
+def _log_t_constant(dof: float, reach: float, dim: int) -> float:
+    ratio = special.gammaln((dof + dim) / 2) - special.gammaln(dof / 2)
+    return ratio - dim / 2 * np.log(dof * np.pi * reach**2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +164,7 @@ class Weighted:
             _refitted(normal, self.points, own / share) if share > _EMPTY else normal
             for normal, own, share in zip(proposal.normals, weights, shares, strict=True)
         ]
-        return Proposal(normals, np.maximum(shares, _EMPTY))
+        return Proposal(normals, np.maximum(shares, _EMPTY), proposal.axes)
 
 
 def _refitted(normal: Normal, points: Array, weights: Array) -> Normal:

@@ -24,7 +24,7 @@ from pplkit.numerics.laws import Law
 from pplkit.numerics.sampled import Tail
 from pplkit.results.draws import Draws
 from pplkit.results.marginal import Marginal
-from pplkit.results.naming import Naming, as_index
+from pplkit.results.naming import Naming, as_index, shown
 from pplkit.results.quantity import Quantity
 from pplkit.results.refined import Refined
 from pplkit.structure.collapse import Collapsed
@@ -76,8 +76,8 @@ class Posterior:
         That many draws like those, or None if that is too dear.
     moment_counts
         How many moments are finite, for each of the density's promised columns.
-    reference
-        For a trusted approximation, the draws from the true posterior that vouched for it.
+    make_reference
+        For a trusted approximation, draws from the true posterior to measure it against.
     """
 
     model: pm.Model
@@ -96,10 +96,11 @@ class Posterior:
     is_chain: bool = False  # whether the draws are autocorrelated
     is_approximate: bool = False  # whether they are of something other than the posterior
     doubt: str = ""  # the fit's verdict, if that is not trusted
-    reference: Draws | None = None
+    make_reference: Callable[[], Draws] | None = None
     tilting: Tilting | None = None
     solution: ExactForm | None = None
     groups: Mapping[str, Mapping[str, Array]] = field(default_factory=dict)  # more for `idata`
+    stored: Any = None  # the `idata` that a reopened fit was saved with
 
     def rng(self) -> np.random.Generator:
         """The same stream each time, so that no result depends on what was read before."""
@@ -121,6 +122,13 @@ class Posterior:
     @cached_property
     def sample(self) -> Draws:
         return self.make_sample() if self.make_sample else self.draws
+
+    @cached_property
+    def reference(self) -> Draws | None:
+        return self.make_reference() if self.make_reference else None
+
+    def vouched_by(self, reference: Draws | None) -> "Posterior":
+        return replace(self, make_reference=None if reference is None else lambda: reference)
 
     def larger(self, sample: Draws, growths: Array, node: Node) -> Draws | None:
         """Enough draws of `node` for any of these multiples of `sample` that are within reach."""
@@ -242,6 +250,24 @@ class Posterior:
             )
         if bambi_of(self.model):
             tree["posterior"] = in_bambis_order(tree["posterior"].to_dataset())
+        return tree if self.stored is None else self._with_additions(tree)
+
+    def _with_additions(self, tree: Any) -> Any:
+        """Add the attributes, groups and variables that were put in `idata` before it was saved."""
+        tree.attrs |= self.stored.attrs
+        for name, group in self.stored.children.items():
+            if name not in tree.children:
+                tree[name] = group.copy(deep=True)
+            elif name not in self.groups:
+                own, stored = tree[name].to_dataset(), group.to_dataset().copy(deep=True)
+                more = stored.drop_vars([*own.variables], errors="ignore")
+                tree[name] = own.merge(more).assign_attrs(stored.attrs)
+        for name, group in tree.children.items():  # Labels such as dates were stored as text.
+            labels = {
+                dim: x for dim, x in self.labelling()["coords"].items() if dim in group.indexes
+            }
+            same = {dim: x for dim, x in labels.items() if list(group.indexes[dim]) == shown(x)}
+            tree[name] = group.to_dataset().assign_coords(same)
         return tree
 
     def _term_dims(self, name: str, dims: Mapping[str, list[str]], ndim: int) -> list[str]:

@@ -129,6 +129,9 @@ class Refined(Law):
         if hard.size <= (_FEW_TILTED if self.is_quick else MAX_TILTED):
             for element in hard:
                 self._by_tilting(element)
+        if self.source.make_reference and (long := wanted[self._is_long[wanted]]).size:
+            message = f"Not reliable: the sd of {self._label(long[0])} hangs on a few draws"
+            warnings.warn(f"{message}; use pk.fit.", UntrustedFitWarning, 4)
         if not self.is_quick:
             self._require_sound(wanted, hard.size > MAX_TILTED)
         return self._moments[:, i]
@@ -138,9 +141,6 @@ class Refined(Law):
             raise NotApplicableError(
                 f"{self._label(undefined[0])} is NaN on part of the posterior, so it has no mean."
             )
-        if self.source.reference is not None and (long := wanted[self._is_long[wanted]]).size:
-            message = f"Not reliable: the sd of {self._label(long[0])} hangs on a few draws"
-            warnings.warn(f"{message}; use pk.fit.", UntrustedFitWarning, 5)
         if (failed := wanted[np.isnan(self._moments[1, wanted])]).size:
             remedy = (
                 "Read fewer elements at once" if is_too_many else "Take its log if it is positive"
@@ -224,7 +224,7 @@ class Refined(Law):
     def _audit(self, elements: Array) -> None:
         """Warn if a trusted approximation is wrong about elements that its checks did not see."""
         source, elements = self.source, elements[~self._is_audited[elements]]
-        if source.reference is None or self.is_quick:
+        if not elements.size or source.reference is None:
             return
         self._is_audited[elements] = True
         for part in (elements[block] for block in blocks(elements.size, len(source.reference))):

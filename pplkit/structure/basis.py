@@ -105,6 +105,10 @@ class Basis:
 
     @cached
     def link(self, node: Node, size: int) -> Affine:
+        """Return `affine` for one of the model's own nodes, which is asked for many times."""
+        return self.affine(node, size)
+
+    def affine(self, node: Node, size: int) -> Affine:
         return affine_link(node, self._seeds).widened(size)
 
     def values(self, coordinates: Node) -> list[Node]:

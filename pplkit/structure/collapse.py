@@ -69,7 +69,7 @@ class Collapsed:
                 terms[self.structure.prior(c.variables[0]).term] = averaged
             else:
                 normaliser = normaliser + c.log_density_at_centre()
-        marginal = substitute([sum(terms.values(), const(0))], self.centres)[0] - normaliser
+        marginal = substitute([self.density.summed(terms.values())], self.centres)[0] - normaliser
         return fn.switch(fn.lt(UNSOUND, self.soundness), marginal, -np.inf)
 
     @cached_property
@@ -132,7 +132,7 @@ class Collapsed:
         if not isinstance(block, NormalBlock):
             return None
         try:
-            link = block.basis.link(node, size)
+            link = block.basis.affine(node, size)
             if not link.column.constant or np.bincount(link.row, minlength=size).min() == 0:
                 return None
             return substitute([node], self.centres)[0], block.variance(link)

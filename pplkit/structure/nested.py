@@ -127,7 +127,7 @@ class Expansion:
         if node not in affine_nodes([node], self.basis.inputs):
             return None
         try:
-            link = self.basis.link(node, value.size)
+            link = self.basis.affine(node, value.size)
             is_random = np.bincount(link.row, minlength=value.size).all()
             return self.variance(link) if is_random and link.column.constant else None
         except LinkError:

@@ -81,9 +81,10 @@ def as_tree(idata: Any, seed: int) -> Any:
         return idata.idata
     if isinstance(idata, str | os.PathLike):
         try:
-            with xr.open_datatree(idata, engine="h5netcdf") as stored:
+            # xarray shares its handles by path, so one may still show a file that was replaced.
+            with open(idata, "rb") as file, xr.open_datatree(file, engine="h5netcdf") as stored:
                 idata = stored.load()
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, KeyError, RuntimeError) as error:
             raise InputError(f"{idata} cannot be read as netCDF: {error}") from error
     elif isinstance(idata, pm.variational.Approximation):
         idata = idata.sample(DEFAULT_DRAWS, random_seed=seed % 2**31)
@@ -120,7 +121,8 @@ def read_draws(run: Run, posterior: Any) -> Draws:
                 and set(labels) == set(array[dim].values.tolist())
                 and len(set(labels)) == len(labels)
             ):
-                array = array.sel({dim: labels})
+                places = {label: i for i, label in enumerate(array[dim].values.tolist())}
+                array = array.isel({dim: [places[label] for label in labels]})
         is_free = any(v.name == name for v in run.density.variables)
         if not array.size or (is_free and not np.isfinite(array.values).all()):
             raise InputError(f"The draws of {name} are empty, or hold NaN or infinity.")
@@ -128,10 +130,12 @@ def read_draws(run: Run, posterior: Any) -> Draws:
     return Draws(run.density, values, chains=posterior.sizes["chain"], is_chain=True)
 
 
-def _deterministic_checks(run: Run, draws: Draws) -> list[Check]:
+def deterministic_checks(draws: Draws) -> list[Check]:
     """One, if Deterministics were given: are they the model's, at the same draws?"""
-    free, gaps = Draws.of(run.density, draws.free), {}
-    for name in map(str, draws.values.keys() - free.values.keys()):
+    names = [x.name for x in draws.density.graphs.deterministics if x.name in draws.values]
+    free = replace(draws, values={k: x for k, x in draws.values.items() if k not in names})
+    gaps = {}
+    for name in names:
         given, right = (evenly(x, _COMPARED) for x in (draws.get(name), np.arange(len(free))))
         right = free.rows(right).get(name)
         same = np.isclose(given, right, rtol=_SINGLE, atol=0, equal_nan=True)
@@ -150,6 +154,24 @@ def _deterministic_checks(run: Run, draws: Draws) -> list[Check]:
     return [Check("Deterministics", passed, gaps[name], limit, message, "check its model and data")]
 
 
+def _support_checks(draws: Draws) -> list[Check]:
+    """One that fails, if some draws are values that the model rules out.
+
+    A draw that has rounded to its variable's bound has infinite coordinates, and is let be.
+    """
+    density, target = draws.density, draws.density.target
+    points = density.free(draws.free)
+    inside = np.where(np.isinf(points).any(axis=1, keepdims=True), target.start, points)
+    is_fraction = target.discrete & (points != np.round(points))
+    is_outside = np.isnan(points) | is_fraction
+    impossible = is_outside.any(axis=1) | ~(target.logp(inside) > -np.inf)
+    if not impossible.any():
+        return []
+    names = target.names(is_outside.any(axis=0)) if is_outside.any() else "the model"
+    message = f"{impossible.sum():,} of {len(points):,} draws are outside the support of {names}"
+    return [Check("support", False, impossible.mean(), 0, message, "use pk.fit")]
+
+
 def run_check(run: Run, idata: Any, budget: float | None = DEFAULT_BUDGET) -> Fit:
     density, tree = run.density, as_tree(idata, run.seed())
     draws = read_draws(run, with_helpers(run.model, tree["posterior"].to_dataset()))
@@ -162,7 +184,7 @@ def run_check(run: Run, idata: Any, budget: float | None = DEFAULT_BUDGET) -> Fi
     counts = without_poles(density, count_moments(density), draws.free)
     columns, values = run.columns(counts), draws.promised()
     stats = tree["sample_stats"].to_dataset() if "sample_stats" in tree.children else {}
-    checks = _deterministic_checks(run, draws)
+    checks = [*_support_checks(draws), *deterministic_checks(draws)]
     if "diverging" in stats:
         checks.append(
             divergence_check(stats["diverging"].values, "raise target_accept, or use pk.fit")
@@ -172,7 +194,7 @@ def run_check(run: Run, idata: Any, budget: float | None = DEFAULT_BUDGET) -> Fi
         checks += mcmc_checks(values, draws.chains, columns, "use pk.fit")[:2]
     vouched = None
     try:
-        reference = _reference(run, budget)
+        reference = reference_fit(run, budget)
     except NoTrustedFitError as error:
         why = (
             "no trusted fit was found to measure against "
@@ -186,10 +208,11 @@ def run_check(run: Run, idata: Any, budget: float | None = DEFAULT_BUDGET) -> Fi
     posterior = run.posterior(
         counts, lambda *_: draws, sample_stats=kept, is_chain=True, is_approximate=True
     )
-    return run.finish("external", replace(posterior, reference=vouched), [*accuracy, *checks])
+    return run.finish("external", posterior.vouched_by(vouched), [*accuracy, *checks])
 
 
-def _reference(run: Run, budget: float | None) -> Fit:
+def reference_fit(run: Run, budget: float | None = DEFAULT_BUDGET) -> Fit:
+    """Return a trusted fit whose own error is small enough to measure others by."""
     least = affordable(_REFERENCE_ROOM, run.density.target.dim, run.least_draws, _REFERENCE_DRAWS)
     own = Run.of(run.model, run.rng, density=run.density)
     return run_fit(replace(own, least_draws=least, precision=_PRECISION), budget)

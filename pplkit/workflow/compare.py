@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -150,12 +151,23 @@ def _wanted(run: Run, methods: Any) -> dict[str, Any]:
         methods = [name for name in NAMED if METHODS[name].is_telling(run.density)]
     if not isinstance(methods, Mapping):
         listed = [methods] if isinstance(methods, str) else methods
-        methods = {m.method if isinstance(m, Fit) else getattr(m, "__name__", m): m for m in listed}
+        methods = {}
+        for method in dict.fromkeys(listed):
+            name = _label(method)
+            labels = chain([name], (f"{name} ({i})" for i in count(2)))
+            methods[next(label for label in labels if label not in methods)] = method
     if not methods:
         raise InputError("methods is empty.")
     for method in filter(_is_name, methods.values()):
         method_named(method)
     return dict(methods)
+
+
+def _label(method: Any) -> str:
+    if not isinstance(method, Fit):
+        return getattr(method, "__name__", method)
+    is_natural = method.gaussian is not None and method.gaussian.scale == "natural"
+    return "laplace_natural" if is_natural and method.method == "laplace" else method.method
 
 
 def _require_known(run: Run, what: str, names: Any) -> None:

@@ -4,10 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pplkit.density.distribution import family_of
+from pplkit.density.family import Mass
 from pplkit.density.model import Density
-from pplkit.density.prior import cut_by_transform, improper
-from pplkit.density.variable import Variable
+from pplkit.density.prior import cut_by_transform, improper, mass
 from pplkit.errors import ImproperPosteriorError, InputError, NotApplicableError
 from pplkit.methods.bridge import bridge
 from pplkit.methods.registry import METHODS
@@ -17,8 +16,8 @@ from pplkit.workflow.fit import run_fit
 
 # A refit for its evidence aims at this many times less Monte Carlo error than usual.
 _PRECISION = 2
-# The priors whose log density may be off by a constant, by how their names begin.
-_UNNORMALISED = "CAR", "CustomDist", "LKJ", "_LKJ"
+# A custom likelihood is taken at its word.
+_NOT_ONE = Mass.FINITE, Mass.INFINITE
 _OVERFLOW = 700  # the log of about the largest float
 
 
@@ -133,19 +132,15 @@ def bayes_factor(a: Fit, b: Fit, *, random_seed: Seed = 0) -> BayesFactor:
     )
 
 
-def _lacks_constant(v: Variable) -> bool:
-    return v.family.startswith(_UNNORMALISED)
-
-
 def _require_proper(density: Density) -> None:
     if flat := improper(density):
         raise InputError(
             f"{flat[0].name} has an improper prior, which makes the evidence arbitrary. Give it a "
             "proper one."
         )
-    if spatial := [rv.name for rv in density.observed if family_of(rv) in ("CAR", "ICAR")]:
+    if lacking := [rv.name for rv in density.observed if mass(density, rv) in _NOT_ONE]:
         raise InputError(
-            f"PyMC leaves a constant out of the likelihood of {spatial[0]}, which makes the "
+            f"PyMC leaves a constant out of the likelihood of {lacking[0]}, which makes the "
             "evidence arbitrary. State it as an MvNormal."
         )
     if potentials := [term.name for term in density.terms if term.rv is None]:
@@ -180,17 +175,18 @@ def _normalised(fit: Fit, rng: np.random.Generator) -> Evidence:
     A transform such as ordering cuts it, and some families leave out their constant.
     """
     found, density = evidence(fit, random_seed=rng), fit.source.density
-    unnormalised = [*cut_by_transform(density), *filter(_lacks_constant, density.variables)]
+    unnormalised = cut_by_transform(density)
+    unnormalised += [v for v in density.variables if mass(density, v.rv) is not Mass.ONE]
     if not unnormalised:
         return found
     prior = Density(density.graphs, density.data, dict.fromkeys(density.observed, 0))
     try:
-        mass = evidence(run_fit(Run.of(fit.source.model, rng, density=prior)), random_seed=rng)
+        total = evidence(run_fit(Run.of(fit.source.model, rng, density=prior)), random_seed=rng)
     except (ImproperPosteriorError, NotApplicableError, NoTrustedFitError) as error:
         raise InputError(
             f"The prior of {unnormalised[0].name} may lack its constant, and its mass could not be "
             "measured, so the evidence is arbitrary. State it with a normalised distribution."
         ) from error
     return Evidence(
-        found.value - mass.value, float(np.hypot(found.error, mass.error)), found.method
+        found.value - total.value, float(np.hypot(found.error, total.error)), found.method
     )

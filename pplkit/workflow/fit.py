@@ -12,10 +12,15 @@ import numpy as np
 import pymc as pm
 
 from pplkit import clock
+from pplkit.checks.earlier_runs import earlier_runs_check
+from pplkit.checks.verdict import Checks
 from pplkit.clock import progress
 from pplkit.errors import InputError, NotApplicableError, TimeBudgetError
 from pplkit.garbage import older_objects_set_aside
+from pplkit.geometry.bulk import jumping
 from pplkit.graph.evaluators.program import kernel_is_due
+from pplkit.graph.evaluators.self_test import has_sweeps
+from pplkit.graph.node import nodes_kept
 from pplkit.methods.registry import METHODS, NAMED
 from pplkit.methods.run import Names, Run, Seed
 from pplkit.numerics.arrays import TINY
@@ -96,12 +101,14 @@ def run_fit(run: Run, budget: float | None = DEFAULT_BUDGET) -> Fit:
     sampling = replace(run, draws=None, least_draws=max(run.least_draws, run.draws or 0))
     name, started = "exact", perf_counter()
     try:
-        with clock.time_budget(budget), kernel_is_due(needs_chains(run.density)):
+        with clock.time_budget(budget), nodes_kept(), kernel_is_due(needs_chains(run.density)):
             for route, has_next in _routes(run, outcomes):
                 name, method, found = route.name, route.method, None
                 try:
                     with clock.time_budget(clock.time_left() * (_SHARE if has_next else 1)):
                         found = method(sampling if method.chains else run)
+                    if found.trusted and method.chains:
+                        found = _bound_by(outcomes, found, run)
                     outcome = found.verdict
                 except NotApplicableError as error:
                     outcome = str(error)
@@ -127,6 +134,19 @@ def run_fit(run: Run, budget: float | None = DEFAULT_BUDGET) -> Fit:
     )
 
 
+def _bound_by(outcomes: list[Fit | None], found: Fit, run: Run) -> Fit:
+    """Return a sampler's fit with one more check, if other chains were run before it."""
+    runs = [fit.source.draws for fit in (found, *outcomes) if fit and fit.source.is_chain]
+    if len(runs) < 2:
+        return found
+    names = None if all(draws.has_all for draws in runs) else run.var_names
+    (own, _), *earlier = ((draws.promised(names), draws.chains) for draws in runs)
+    check = earlier_runs_check(own, earlier, run.columns(found.source.moment_counts, names))
+    checks = Checks([*found.checks, check])
+    doubt = "" if check.passed else checks.verdict
+    return replace(found, checks=checks, source=replace(found.source, doubt=doubt))
+
+
 def _without_advice(outcome: str) -> str:
     """A method ends by naming others to use, which `fit` goes on to try by itself."""
     return re.sub(r"(; use| Use|, or use) pk\.(fit|gibbs|nuts|exact)\b.*$", "", outcome)
@@ -149,6 +169,8 @@ def _routes(run: Run, outcomes: list[Fit | None]) -> Iterator[tuple[Route, bool]
     for route in routes:
         if not route.retry_below or _needs_smaller_steps(outcomes[-1], route.retry_below):
             yield route, route is not routes[-1]
+    if (run.density.discrete or jumping(run.density)) and not has_sweeps():
+        yield Route("pymc", METHODS["pymc"]), False
 
 
 def _needs_smaller_steps(fit: Fit | None, most_divergent: float) -> bool:
@@ -157,7 +179,7 @@ def _needs_smaller_steps(fit: Fit | None, most_divergent: float) -> bool:
     divergences = fit.checks["divergences"]
     failed = {check.name for check in fit.checks if not check.passed}
     # With ample effective draws, a large error comes of a long stay in a tail.
-    stuck = "R-hat" in failed or failed == {"Monte Carlo error"}
+    stuck = "R-hat" in failed or failed in ({"Monte Carlo error"}, {"earlier runs"})
     return divergences.value <= most_divergent and (stuck or not divergences.passed)
 
 

@@ -7,7 +7,6 @@ draws, by which a model is recognised.
 
 import json
 import os
-import tempfile
 from dataclasses import asdict, replace
 from io import StringIO
 from pathlib import Path
@@ -37,12 +36,11 @@ from pplkit.results.fit import Attempt, Evidence, Fit, Gaussian
 from pplkit.results.naming import as_index, shown
 from pplkit.results.posterior import Posterior
 from pplkit.results.quantity import Quantity
-from pplkit.workflow.check import as_tree, read_draws
+from pplkit.workflow.check import as_tree, deterministic_checks, read_draws, reference_fit
 
 FORMAT = 2
 # The draws at which the log density is stored, and how closely a model must give it again.
 _MARKED, _SAME = 5, 1e-7
-_OWN_GROUPS = "posterior", "sample_stats", "observed_data", "constant_data"
 
 
 def save(fit: Fit, path: str | os.PathLike[str]) -> Path:
@@ -50,9 +48,8 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> Path:
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give a file, such as fit.nc.")
     tree = _as_stored(fit).map_over_datasets(_with_plain_coords)
-    with tempfile.TemporaryDirectory() as folder:
-        tree.to_netcdf(draft := Path(folder, "draft.nc"), engine="h5netcdf")
-        replace_files({path: draft.read_bytes()})
+    # HDF5 can crash the process after a write fails, so it writes only to memory.
+    replace_files({path: bytes(tree.to_netcdf(engine="h5netcdf"))})
     return path
 
 
@@ -112,6 +109,7 @@ def _as_stored(fit: Fit) -> Any:
         "seconds": dict(fit.seconds),
         "attempts": [asdict(attempt) for attempt in fit.attempts],
         "families": {},
+        "var_names": fit.var_names,
     }
     arrays: dict[str, Array] = {"moment counts": source.moment_counts}
     for name in fit.var_names:
@@ -133,6 +131,8 @@ def _as_stored(fit: Fit) -> Any:
             arrays[f"coordinates of {v.name}"] = draws.values[v.free]
     if draws.has_all:
         arrays["log density"] = _marks(draws)
+        for x in source.density.graphs.deterministics:
+            arrays[f"marks of {x.name}"] = _marks_of(x.name, draws)
     if fit.elbo is not None:
         arrays["elbo"] = fit.elbo
     if gaussian := fit.gaussian:
@@ -154,6 +154,12 @@ def _marks(draws: Draws) -> Array:
     terms = [(term.total, 1) for term in draws.density.terms]
     few = [evenly(x, _MARKED) for x in draws.free]
     return np.hstack(draws.density.program(terms)(*few, rows=min(len(draws), _MARKED)))
+
+
+def _marks_of(name: str, draws: Draws) -> Array:
+    """Some elements of a Deterministic, worked out anew at a few draws."""
+    few = draws.rows(evenly(np.arange(len(draws)), _MARKED))
+    return draws.density.program([draws.density.promised[name]])(*few.free)[0]
 
 
 def _with_plain_coords(group: Any) -> Any:
@@ -200,7 +206,8 @@ def _restored(run: Run, tree: Any) -> Fit:
     arrays = {
         name: tree[f"pplkit_arrays/a{i}"].values for i, name in enumerate(more.get("arrays", []))
     }
-    names = tuple(str(name) for name in posterior.data_vars if name != PLACEHOLDER)
+    own = more.get("var_names", posterior.data_vars)  # The user may have added others.
+    names = tuple(str(name) for name in posterior.data_vars if name in own and name != PLACEHOLDER)
     if unknown := [name for name in names if name not in run.density.promised]:
         raise _differs(f"it has no {unknown[0]}")
     source = _posterior(replace(run, var_names=names), tree, more, arrays)
@@ -224,6 +231,8 @@ def _restored(run: Run, tree: Any) -> Fit:
         gaussian = Gaussian(labels, scale, normal, outside, lambda: corrected)
     if not (verdict := Checks(checks)).trusted:
         source = replace(source, doubt=verdict.verdict)
+    elif source.is_approximate:  # What its checks did not see is measured when it is read.
+        source = replace(source, make_reference=lambda: reference_fit(run).source.sample)
     attempts = tuple(Attempt(**attempt) for attempt in more.get("attempts", []))
     seconds, elbo = more.get("seconds", run.clock.seconds), arrays.get("elbo")
     return Fit(
@@ -246,6 +255,7 @@ def _posterior(run: Run, tree: Any, more: dict[str, Any], arrays: dict[str, Arra
     sample = replace(shown_draws, values=values)
     if "log density" in arrays:
         _require_same_density(sample, arrays["log density"])
+    _require_same_deterministics(sample, shown_draws, arrays)
     counts = arrays.get("moment counts")
     if counts is None or counts.size != density.promised_size:
         counts = count_moments(density)
@@ -264,11 +274,9 @@ def _posterior(run: Run, tree: Any, more: dict[str, Any], arrays: dict[str, Arra
     def make_draws(count: int, rng: np.random.Generator) -> Draws:
         return shown_draws if count == run.draws else sample.resampled(count, rng)
 
-    groups = {
-        name: {key: x.values for key, x in group.data_vars.items()}
-        for name, group in tree.children.items()
-        if not name.startswith("pplkit_")
-    }
+    stats = tree["sample_stats"].data_vars if "sample_stats" in tree.children else {}
+    saved = tree.drop_nodes("pplkit_arrays", errors="ignore")
+    saved.attrs = {k: x for k, x in tree.attrs.items() if not str(k).startswith("pplkit_")}
     run = replace(run, draws=len(shown_draws), chosen=not sample.has_all)
     return run.posterior(
         counts,
@@ -276,10 +284,10 @@ def _posterior(run: Run, tree: Any, more: dict[str, Any], arrays: dict[str, Arra
         make_sample=lambda: sample,
         make_law=law,
         linear_response=lambda name: arrays.get(f"linear response of {name}"),
-        sample_stats=groups.get("sample_stats", {}),
+        sample_stats={name: x.values for name, x in stats.items() if x.ndim == 2},
         is_chain=is_chain,
         is_approximate=method.approximate if method else is_chain,
-        groups={name: group for name, group in groups.items() if name not in _OWN_GROUPS},
+        stored=saved,
     )
 
 
@@ -292,3 +300,22 @@ def _require_same_density(sample: Draws, stored: Array) -> None:
     for term, now, before in zip(terms, _marks(sample).T, stored.T, strict=True):
         if not np.allclose(now, before, _SAME, _SAME, equal_nan=True):
             raise _differs(f"the log density of {term.name} has changed")
+
+
+def _require_same_deterministics(sample: Draws, shown: Draws, arrays: dict[str, Array]) -> None:
+    """By their marks; or, in a file that has none, by the draws of them in its posterior."""
+    names = [x.name for x in sample.density.graphs.deterministics]
+    marked = {name: arrays[key] for name in names if (key := f"marks of {name}") in arrays}
+    for name, before in marked.items():
+        now = _marks_of(name, sample)
+        if now.shape != before.shape or not _is_same(now, before):
+            raise _differs(f"{name} has changed")
+    if not marked and (whole := next((x for x in (sample, shown) if x.has_all), None)):
+        for check in deterministic_checks(whole):
+            if not check.passed:
+                raise _differs(check.message)
+
+
+def _is_same(now: Array, before: Array) -> bool:
+    size = np.abs(before[np.isfinite(before)]).max(initial=0)
+    return np.allclose(now, before, _SAME, _SAME * size, equal_nan=True)

@@ -74,3 +74,16 @@ def test_long_chains_are_thinned_only_where_that_changes_no_verdict(correlation,
     _, ess, error = mcmc_checks(table, 4, Columns(str, np.zeros(1), no, np.full(1, 2), no), "")
     assert (error.passed, "at least" in ess.message) == (passed, passed)
     assert ess.value < 1.5 * noise.size * (1 - correlation) / (1 + correlation)
+
+
+@pytest.mark.parametrize("is_diagonal", [True, False])
+def test_a_proposal_with_axes_reaches_a_long_tail_in_one_of_many_coordinates(is_diagonal):
+    """The first coordinate is the log of an exponential, whose lower tail a normal misses."""
+    rng, dim = np.random.default_rng(0), 20
+    root = np.ones(dim) if is_diagonal else np.eye(dim) + 0.03 * rng.normal(size=(dim, dim))
+    proposal = Proposal([Normal(np.zeros(dim), root)], [1], np.r_[0.5, np.full(dim - 1, 0.5 / 19)])
+    x = proposal.draw(200_000, rng)
+    logp = x[:, 0] - np.exp(x[:, 0]) + stats.norm.logpdf(x[:, 1:]).sum(axis=1)
+    ratios = np.exp(logp - proposal.logpdf(x))
+    for values, right in ((ratios, 1), (ratios * (x[:, 0] < -5), -np.expm1(-np.exp(-5)))):
+        assert abs(values.mean() - right) < 4 * stats.sem(values) < 0.5 * right

@@ -9,6 +9,7 @@ from scipy import stats
 from traps import TRAPS, Refusal
 
 import pplkit as pk
+from pplkit.checks.accuracy import noise_limit
 from pplkit.methods.importance import run_importance
 from pplkit.methods.run import Run
 from pplkit.testing import assert_matches
@@ -162,4 +163,5 @@ def test_importance_sampling_is_trusted_only_where_it_reaches_the_tails(
     truth = {name: (right[name].mean(), right[name].std()) for name in right}
     fits = [run_importance(Run.of(model, seed)) for seed in range(8)]
     assert [fit.trusted for fit in fits] == [reaches] * 8
-    assert (max(error(fit, truth) for fit in fits) < 0.1) == reaches
+    worst = max(error(fit, truth) for fit in fits)
+    assert worst < 0.1 if reaches else worst > 2 * noise_limit(1)

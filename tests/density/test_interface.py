@@ -10,7 +10,7 @@ from pplkit.density.model import density_of
 from pplkit.geometry.modes import modes_of
 from pplkit.geometry.peak import first_peak
 from pplkit.geometry.tails import moments_along
-from pplkit.methods.nutpie_chains import machine_for, sample_chains
+from pplkit.methods.nutpie_chains import Evaluators, sample_chains
 from pplkit.numerics.normal import Normal
 
 MEAN, COV = np.array([1.0, -2, 0.5]), np.array([[2, 0.9, 0], [0.9, 1, 0.3], [0, 0.3, 0.5]])
@@ -51,7 +51,7 @@ def test_nuts_in_standardised_coordinates(pair):
     standard = Standardised(pair[0], Normal(MEAN, np.linalg.cholesky(COV)))
     np.testing.assert_allclose(standard.precision(np.ones(3)), np.eye(3), atol=1e-8)
     z, _ = sample_chains(
-        machine_for(standard), [np.ones((1, 3))] * 2, [1, 2], 500, 200, target_accept=0.8
+        Evaluators.of(standard), [np.ones((1, 3))] * 2, [1, 2], 500, 200, target_accept=0.8
     )
     assert np.abs(z.mean(axis=(0, 1))).max() < 4 / np.sqrt(500)  # at least 500 effective draws
     assert np.abs(z.std(axis=(0, 1)) - 1).max() < 4 / np.sqrt(500)

@@ -31,21 +31,24 @@ def test_binary_data_in_small_clusters_however_they_are_written(method, name, sp
     assert error(fit, by_quadrature(hits)[0]) < 0.1
 
 
-def test_the_split_sampler_is_calibrated():
-    rng, ranks = np.random.default_rng(0), []
+def test_the_split_sampler_has_no_bias_over_many_data_sets():
+    """Errors from quadrature are averaged over the data sets, so a bias of 0.05 sd would show."""
+    rng, errors = np.random.default_rng(0), []
     for seed in range(20):
-        mu, tau = rng.normal(), abs(rng.normal(0, 1.5))
-        u = rng.normal(mu, tau, 25)
-        model = clusters(rng.binomial(3, special.expit(u)), centred=True)
-        with suppress(pk.NotApplicableError):  # it declines by the data, which biases no rank
-            fit = run_split(Run.of(model, seed, draws=100))
-            ranks.append(np.r_[fit["mu"].cdf(mu), fit["tau"].cdf(tau), fit["u"].cdf(u)])
-    ranks = np.array(ranks)
-    assert len(ranks) >= 16
-    for column in (ranks[:, 0], ranks[:, 1]):
-        assert stats.kstest(column, "uniform").pvalue > 0.005
-    inside = (np.abs(ranks[:, 2:] - 0.5) < 0.4).mean(axis=1)
-    assert abs(inside.mean() - 0.8) < 3 * stats.sem(inside)
+        u = rng.normal(rng.uniform(-1, 1), abs(rng.normal(0, 1.5)), 25)
+        hits = rng.binomial(3, special.expit(u))
+        with suppress(pk.NotApplicableError):  # It declines a posterior that is far from normal.
+            fit = run_split(Run.of(clusters(hits, centred=True), seed, draws=500))
+            errors.append(
+                [
+                    np.mean((found - right) / sd)
+                    for name, (mean, sd) in by_quadrature(hits)[0].items()
+                    for found, right in ((fit[name].mean(), mean), (fit[name].std(), sd))
+                ]
+            )
+    assert len(errors) >= 16
+    assert np.all(4 * stats.sem(errors) < 0.05)
+    assert np.all(np.abs(np.mean(errors, axis=0)) < 4 * stats.sem(errors))
 
 
 def test_the_split_sampler_is_not_trusted_where_its_factorisation_loses_digits(monkeypatch):

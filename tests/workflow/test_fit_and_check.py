@@ -9,6 +9,8 @@ import pymc as pm
 import pytest
 import xarray as xr
 from helpers import QUIET, built, correlated, eight_schools, logistic
+from pymc.model.transform.optimization import freeze_model
+from scipy import stats
 
 import pplkit as pk
 
@@ -152,3 +154,42 @@ def test_check_reads_the_deterministics_that_it_is_given(factor, trusted):
     fit = pk.check(model, xr.Dataset({"b": (dims, b), "d": (dims, factor * b)}), **QUIET)
     assert fit.trusted == trusted
     assert fit["d"].std() == pytest.approx(abs(factor) * b.std())
+
+
+def test_frozen_models_and_minibatches_with_initial_values():
+    y = np.random.default_rng(0).normal(size=600)
+    with pm.Model() as model:
+        rows = pm.Minibatch(y, batch_size=20)
+        pm.Normal("y", pm.Normal("mu", initval=1.0), observed=rows, total_size=600)
+    assert pk.fit(model, **QUIET)["mu"].std() == pytest.approx(601**-0.5)
+    assert model.rvs_to_initial_values[model["mu"]] == 1
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mu"), observed=y)
+    assert pk.fit(freeze_model(model), **QUIET)["mu"].std() == pytest.approx(601**-0.5)
+
+
+def test_draws_labelled_true_and_false_are_read_by_label():
+    with pm.Model(coords={"treated": [False, True]}) as model:
+        pm.Normal("y", pm.Normal("b", 0, 10, dims="treated"), observed=[0, 8])
+    turned = pk.fit(model, **QUIET).idata["posterior"].to_dataset().isel(treated=[1, 0])
+    assert pk.check(model, turned, **QUIET).trusted
+
+
+def test_fmax_and_fmin_pass_over_nan():
+    with pm.Model():
+        pm.Normal("x")
+        x = pk.fit(**QUIET)["x"]
+    undefined = np.sqrt(-1 - x**2)
+    for function in (np.fmax, np.fmin):
+        assert function(x, undefined).std() == pytest.approx(1, rel=0.05)
+        assert function(undefined, x).std() == pytest.approx(1, rel=0.05)
+    assert np.fmax(x, 0).mean() == pytest.approx(stats.norm.pdf(0), abs=0.03)
+
+
+def test_compare_keeps_every_fit_that_it_is_given():
+    with pm.Model() as model:
+        pm.Poisson("y", pm.Gamma("rate", 2, 1), observed=[1, 3, 2])
+    scales = "natural", "unconstrained", "unconstrained"
+    fits = [pk.laplace(model, scale=scale, **QUIET) for scale in scales]
+    found = pk.compare(model, fits, **QUIET).fits
+    assert list(found) == ["laplace_natural", "laplace", "laplace (2)"]

@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import pickle
 from concurrent.futures import ProcessPoolExecutor
@@ -10,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
+import xarray as xr
 from helpers import QUIET, correlated, eight_schools, logistic
 from scipy import stats
 
@@ -67,14 +69,18 @@ def test_another_model_is_noticed(other, cause, tmp_path):
         pk.load(path, other())
 
 
-def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
-    def fail(*_):
-        raise OSError("disk full")
-
+def test_a_failed_save_leaves_the_old_file_and_the_process(tmp_path):
+    """A limit on the size of files stands in for a full disk."""
+    resource = pytest.importorskip("resource")
+    fit, limits = pk.fit(two_arms(), **QUIET), resource.getrlimit(resource.RLIMIT_FSIZE)
     (path := tmp_path / "fit.nc").write_text("old")
-    monkeypatch.setattr(Path, "write_bytes", fail)
-    with pytest.raises(OSError, match="disk full"):
-        pk.fit(two_arms(), **QUIET).save(path)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            fit.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    gc.collect()
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
@@ -117,3 +123,74 @@ def test_models_go_to_other_processes_and_fits_come_back():
     with distributed.Client(n_workers=1, threads_per_worker=1, dashboard_address=None) as client:
         fits += client.get_executor().map(fit, models)
     assert [x["p"]["A"].describe() for x in fits] == ["Beta(201, 801)", "Beta(205, 801)"] * 2
+
+
+def priced(price):
+    with pm.Model() as model:
+        pm.Deterministic("revenue", price * (p := pm.Beta("p", 1, 1)))
+        pm.Binomial("y", 100, p, observed=20)
+    return model
+
+
+@pytest.mark.parametrize("options", [{}, {"draws": 50, "var_names": ["revenue"]}])
+def test_a_changed_deterministic_is_noticed(tmp_path, options):
+    path = pk.fit(priced(10), **QUIET, **options).save(tmp_path / "fit.nc")
+    assert pk.load(path, priced(10))["revenue"].mean() == pytest.approx(210 / 102, rel=0.01)
+    with pytest.raises(pk.InputError, match="revenue"):
+        pk.load(path, priced(50))
+
+
+def test_it_is_noticed_in_the_draws_of_a_file_with_no_marks(tmp_path):
+    pk.fit(priced(10), **QUIET).idata.to_netcdf(path := tmp_path / "fit.nc", engine="h5netcdf")
+    assert pk.load(path, priced(10)).trusted
+    with pytest.raises(pk.InputError, match="revenue"):
+        pk.load(path, priced(50))
+
+
+def test_files_of_the_second_format_open_whole():
+    with pm.Model(coords={"arm": ["A", "B"]}) as model:
+        p = pm.Beta("p", 1, 1, dims="arm")
+        pm.Deterministic("gap", p[0] - p[1])
+        pm.Binomial("y", 1000, p, observed=[200, 130], dims="arm")
+    fit = pk.load(STORED / "format-2.nc", model)
+    assert fit.trusted and fit["p"]["B"].describe() == "Beta(131, 871)"
+    assert fit.log_evidence == pytest.approx(-2 * np.log(1001))
+    assert fit["gap"].mean() == pytest.approx(70 / 1002, abs=1e-3)
+
+
+def test_what_was_added_to_idata_comes_back(tmp_path):
+    fit = pk.extend(pk.fit(two_arms(), **QUIET))
+    fit.idata["predictions"] = xr.Dataset({"z": ("shop", [1.0, 2])}, {"shop": ["x", "y"]})
+    fit.idata["posterior"]["twice"] = 2 * fit.idata["posterior"]["gap"]
+    fit.idata.attrs["note"] = fit.idata["posterior"].attrs["note"] = "mine"
+    again = pk.load(fit.save(tmp_path / "fit.nc"), two_arms()).idata
+    assert again.attrs["note"] == again["posterior"].attrs["note"] == "mine"
+    for group in ("predictions", "posterior", "log_likelihood"):
+        xr.testing.assert_equal(again[group].to_dataset(), fit.idata[group].to_dataset())
+
+
+def test_saving_again_keeps_the_mode_and_is_what_loads(tmp_path):
+    path = pk.laplace(two_arms(), **QUIET).save(tmp_path / "fit.nc")
+    path.chmod(0o600)
+    with az.from_netcdf(path):
+        assert pk.load(pk.exact(two_arms(), **QUIET).save(path), two_arms()).method == "exact"
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_damaged_file_is_an_input_error(tmp_path):
+    whole = (path := pk.fit(two_arms(), **QUIET).save(tmp_path / "fit.nc")).read_bytes()
+    path.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+    with pytest.raises(pk.InputError):
+        pk.load(path, two_arms())
+
+
+@pytest.mark.parametrize("copied", [lambda fit: fit, lambda fit: pickle.loads(pickle.dumps(fit))])
+@pytest.mark.parametrize("read", ["std", "summary"])
+def test_a_wrong_function_of_checked_draws_warns_however_it_is_read(copied, read):
+    model = correlated()
+    sd = pk.fit(model, **QUIET)["b"].std()
+    draws = np.random.default_rng(0).normal(1 / 2.01, sd, (4, 4000, 2))
+    fit = copied(pk.check(model, xr.Dataset({"b": (("chain", "draw", "i"), draws)}), **QUIET))
+    assert fit.trusted
+    with pytest.warns(pk.UntrustedFitWarning, match="too large"):
+        getattr(fit["b"].sum(), read)()

@@ -257,7 +257,7 @@ class Assembler:
             if isinstance(arg, Slot):  # an offset from a thread's own memory
                 table += [1, arg.place * np.dtype(float).itemsize]
             else:
-                dtypes: dict[type, Any] = {str: "S1", int: np.intc}
+                dtypes: dict[type, Any] = {str: "S1", int: native.fortran_integer()}
                 self._kept.append(np.asarray(arg, dtypes.get(type(arg), float)))
                 table += [0, self._kept[-1].ctypes.data]
         place, size = (0, 0) if spoils is None else (spoils.place, spoils.size)

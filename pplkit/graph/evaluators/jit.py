@@ -1,6 +1,6 @@
 """How the kernels are compiled, and the things they need that Numba lacks.
 
-Run with the name of one, it writes its pickled object code to standard output.
+Run with the name of one and a path, it writes its pickled object code there.
 """
 
 import gc

@@ -88,14 +88,21 @@ def _load(module: str) -> dict[str, Compiled]:
     codes = _object_code(module, f"{llvm.get_process_triple()} {processor}")
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    linker, functions = llvm.create_lljit_compiler(), {}
-    for name, (symbol, code) in codes.items():
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-        for unused in _NEVER_CALLED:
-            builder.import_symbol(unused, _NOWHERE)
-        library = builder.export_symbol(symbol).link(linker, name)
-        functions[name] = Compiled(library[symbol], (linker, library))
-    return functions
+    for unused in _NEVER_CALLED:
+        if not llvm.address_of_symbol(unused):  # Numba gives the true ones once it is in use.
+            llvm.add_symbol(unused, _NOWHERE)
+    return {name: _linked(*parts) for name, parts in codes.items()}
+
+
+def _linked(symbol: str, code: bytes) -> Compiled:
+    """Link by MCJIT as Numba does, since OrcJIT's memory manager is not sound on ARM."""
+    import llvmlite.binding as llvm
+
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return Compiled(engine.get_function_address(symbol), engine)
 
 
 def _object_code(module: str, machine: str) -> dict[str, tuple[str, bytes]]:
@@ -110,7 +117,10 @@ def _object_code(module: str, machine: str) -> dict[str, tuple[str, bytes]]:
     env = os.environ | _SETTINGS | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     with TemporaryDirectory() as folder:
         result = Path(folder, module)
-        done = subprocess.run([*command, result], env=env, capture_output=True)
+        # In a session of its own it outlives a Ctrl-C, so that the next fit finds its work done.
+        done = subprocess.run(
+            [*command, result], env=env, capture_output=True, start_new_session=True
+        )
         if done.returncode:
             raise PplkitError(f"Numba could not compile the {module}:\n{done.stderr.decode()}")
         pickled = result.read_bytes()

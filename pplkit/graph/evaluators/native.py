@@ -53,6 +53,17 @@ def fortran_routine(name: str) -> int:
 
 
 @cache
+def fortran_integer() -> type:
+    """Return the integer that SciPy's BLAS takes, as its C signatures name it."""
+    length = _name(cython_blas.__pyx_capi__["dscal"]).partition(b"(")[2].partition(b" *")[0]
+    if length == b"int":
+        return np.intc
+    if b"int64" in length:
+        return np.int64
+    raise TypeError(f"SciPy's BLAS takes integers of an unknown width, {length.decode()}")
+
+
+@cache
 def random_functions() -> list[int]:
     """From NumPy's C interface for draws: one uniform, an array of normals, and one gamma."""
     library = ctypes.CDLL(import_module("numpy.random._generator").__file__)

@@ -18,6 +18,7 @@ from pplkit.graph.evaluators.assembler import assemble
 from pplkit.graph.evaluators.batches import Batches
 from pplkit.graph.evaluators.loader import is_loaded
 from pplkit.graph.evaluators.machine import Machine, Worker
+from pplkit.graph.evaluators.self_test import works
 from pplkit.graph.node import Node
 from pplkit.graph.ops.draws import Random
 from pplkit.graph.ops.linear import Linear
@@ -99,7 +100,7 @@ class Program:
         saved = self._saving(rows)
         self._unpaid -= max(saved, 0)
         with one_blas_thread() if self._has_small_matrices else nullcontext():
-            if saved > 0 and self._unpaid <= _LOAD * _kernel_is_due.get():
+            if saved > 0 and self._unpaid <= _LOAD * _kernel_is_due.get() and works("kernel"):
                 return self.on_kernel(args, rows)
             return self.on_numpy(args, rows, rng)
 
@@ -190,7 +191,7 @@ class Program:
         It is for iterations that converge, so the result may differ by rounding as to whether
         this process has loaded the kernel already.
         """
-        if calls * self._saving(1) > self._unpaid - _LOAD * is_loaded("kernel"):
+        if calls * self._saving(1) > self._unpaid - _LOAD * is_loaded("kernel") and works("kernel"):
             return Worker(self.machine)
         sizes = [x.size for x in self.inputs]
         return lambda x: np.hstack(self(*split(x[None], sizes)))[0]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cache, reduce
 from importlib import import_module
+from inspect import unwrap
 from typing import Any
 
 import numpy as np
@@ -108,7 +109,7 @@ def _function_for(op: Any) -> fn.Function | None:
     if (spec := getattr(op, "nfunc_spec", None)) is None:
         return None
     module, _, name = spec[0].rpartition(".")
-    compute = getattr(import_module(module or "numpy"), name)
+    compute = unwrap(getattr(import_module(module or "numpy"), name))
     is_ufunc = isinstance(compute, np.ufunc)
     function = _FromPytensor(name, compute, code=None if is_ufunc else fn.in_python)
     _OPS[function] = op

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from inspect import unwrap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import sparse, special
 
 from pplkit.graph.evaluators import opcodes
+from pplkit.graph.guards import LONGEST_SERIES
 from pplkit.graph.node import (
     Bend,
     Node,
@@ -251,6 +253,10 @@ def _log1mexp(x: Any) -> Any:
     return np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
 
 
+def _polygamma(n: Array, x: Array) -> Array:
+    return special.polygamma(n, np.where(x < -LONGEST_SERIES, np.nan, x))
+
+
 def _chain(weight: Array, slope: Array) -> Array:
     out = weight * slope
     return np.where((weight == 0) | (slope == 0), 0.0, out) if np.isnan(out.sum()) else out
@@ -404,10 +410,11 @@ softplus: Function = Function(
     bends=_rising_convex,
 )
 log1mexp: Function = Function("log1mexp", _log1mexp, (lambda y, x: -1.0 / expm1(-x),))
-gammaln: Function = Function("gammaln", special.gammaln, (lambda y, x: psi(x),))
-psi: Function = Function("psi", special.psi, (lambda y, x: polygamma(1.0, x),))
+# With SCIPY_ARRAY_API set, SciPy wraps its ufuncs in functions that refuse a `Slot`.
+gammaln: Function = Function("gammaln", unwrap(special.gammaln), (lambda y, x: psi(x),))
+psi: Function = Function("psi", unwrap(special.psi), (lambda y, x: polygamma(1.0, x),))
 polygamma: Function = Function(
-    "polygamma", special.polygamma, (None, lambda y, n, x: polygamma(n + 1.0, x)), code=in_python
+    "polygamma", _polygamma, (None, lambda y, n, x: polygamma(n + 1.0, x)), code=in_python
 )
 absolute: Function = Function(
     "abs",

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
+from inspect import unwrap
 from itertools import accumulate
 from typing import Any
 
@@ -177,4 +178,4 @@ class _Censored(Outcome):
 
 
 mixture, censored, normal = _Mixture(), _Censored(), _Normal(stats.norm, ["loc", "scale"])
-_probit = fn.Function("probit", special.ndtri)
+_probit = fn.Function("probit", unwrap(special.ndtri))
