@@ -48,10 +48,10 @@ def sensitivity(draws: Draws, elements: Mapping[str, Array]) -> pd.DataFrame:
 
 def _has_fixed_spread(density: Density, prior: Term) -> bool:
     if len(prior.total.sources) > 1:  # N(mu, 2) is mu plus a prior that is fixed.
-        is_normal = family_of(prior.rv) == "Normal"
-        return (
-            is_normal and density.lower(parameters_of(distribution_of(prior.rv))[1]).node.constant
-        )
+        if family_of(prior.rv) != "Normal":
+            return False
+        _, sd = parameters_of(distribution_of(prior.rv))
+        return density.lower(sd).node.constant
     own = density.quantities[prior.name].node if prior.name in density.quantities else const(0)
     products = (node for node in ancestry([density.logp], through=[own]) if node.op.bilinear)
     return own.size == 1 or not any(_scales(own, node) for node in products)

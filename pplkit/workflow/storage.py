@@ -41,6 +41,8 @@ from pplkit.workflow.check import as_tree, deterministic_checks, read_draws, ref
 FORMAT = 2
 # The draws at which the log density is stored, and how closely a model must give it again.
 _MARKED, _SAME = 5, 1e-7
+# A Deterministic this small may be nothing but rounding, which differs between machines.
+_NOISE = 1e-12
 
 
 def save(fit: Fit, path: str | os.PathLike[str]) -> Path:
@@ -318,4 +320,4 @@ def _require_same_deterministics(sample: Draws, shown: Draws, arrays: dict[str, 
 
 def _is_same(now: Array, before: Array) -> bool:
     size = np.abs(before[np.isfinite(before)]).max(initial=0)
-    return np.allclose(now, before, _SAME, _SAME * size, equal_nan=True)
+    return np.allclose(now, before, _SAME, _SAME * size + _NOISE, equal_nan=True)
