@@ -84,7 +84,7 @@ def as_tree(idata: Any, seed: int) -> Any:
             # xarray shares its handles by path, so one may still show a file that was replaced.
             with open(idata, "rb") as file, xr.open_datatree(file, engine="h5netcdf") as stored:
                 idata = stored.load()
-        except (OSError, ValueError, KeyError, RuntimeError) as error:
+        except Exception as error:  # A damaged file can make its readers fail in any way.
             raise InputError(f"{idata} cannot be read as netCDF: {error}") from error
     elif isinstance(idata, pm.variational.Approximation):
         idata = idata.sample(DEFAULT_DRAWS, random_seed=seed % 2**31)
