@@ -1,13 +1,14 @@
 """What the samplers that follow a gradient share: where they work, and how they are judged."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from pplkit.checks.earlier_runs import earlier_runs_check
 from pplkit.checks.mcmc import divergence_check, mcmc_checks
 from pplkit.checks.modes import chain_modes_check
-from pplkit.checks.verdict import Check
+from pplkit.checks.verdict import Check, Checks
 from pplkit.checks.weights import rounding_checks
 from pplkit.geometry.bulk import dispersed_starts
 from pplkit.geometry.poles import without_poles
@@ -92,3 +93,17 @@ def sampled_fit(
     if space.target is density.target:
         checks += cross_checks(density, values, run.columns(counts))
     return run.finish(method, posterior, checks)
+
+
+def bound_by(earlier: Sequence[Fit | None], found: Fit, run: Run) -> Fit:
+    """Return a sampler's trusted fit with one more check, if other chains were run before it."""
+    chained = [fit for fit in earlier if fit and fit.source.is_chain]
+    if not (chained and found.trusted and found.source.is_chain):
+        return found
+    runs = [fit.source.draws for fit in (found, *chained)]
+    names = None if all(draws.has_all for draws in runs) else run.var_names
+    (own, _), *others = ((draws.promised(names), draws.chains) for draws in runs)
+    check = earlier_runs_check(own, others, run.columns(found.source.moment_counts, names))
+    checks = Checks([*found.checks, check])
+    doubt = "" if check.passed else checks.verdict
+    return replace(found, checks=checks, source=replace(found.source, doubt=doubt))

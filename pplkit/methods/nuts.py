@@ -11,7 +11,7 @@ from pplkit.density.model import Density
 from pplkit.errors import InputError, NotApplicableError, TooLargeError
 from pplkit.geometry.bulk import central_peak, describes, main_peak
 from pplkit.geometry.tails import count_moments
-from pplkit.methods.markov import COPIES, Stats, sampled_fit, starts_in
+from pplkit.methods.markov import COPIES, Stats, bound_by, sampled_fit, starts_in
 from pplkit.methods.nutpie_chains import STORED_STATS, Evaluators, sample_chains
 from pplkit.methods.run import Names, Run, Seed, named_method, require_room, whole_number
 from pplkit.numerics.arrays import Array
@@ -75,6 +75,7 @@ def run_quickest(run: Run, **options: Any) -> Fit:
         fit = run_nuts(run, as_written=True, **options)
         if fit.trusted or (run.draws and fit.checks["divergences"].passed):
             return fit
+        return bound_by([fit], run_nuts(run, **options), run)
     return run_nuts(run, **options)
 
 

@@ -151,9 +151,8 @@ class LongerVariables:
             return self._as_written(variable, places)
         noise = self._noise(variable, places)
         node = drawn(self.graph.name_of(variable), self._distribution(variable, places), noise)
-        if (
-            node.op is normal
-        ):  # A function of plain noise can be evaluated in parts, and in threads.
+        # A function of plain noise can be evaluated in parts, and in threads.
+        if node.op is normal:
             node = normal.inverse(standard_normal(node.size), *node.args)
         return Tensor(node, noise.shape)
 

@@ -26,9 +26,8 @@ def with_axes(x: Any) -> tuple[Array, Axes | None]:
     if not isinstance(x, pd.Series | pd.DataFrame):
         return np.asarray(x), None
     values = x.to_numpy()
-    if (
-        values.dtype == object
-    ):  # Nullable and Arrow columns, or columns of several types, give that.
+    # Nullable and Arrow columns, or columns of several types, give objects.
+    if values.dtype == object:
         values = np.array(np.where(pd.isna(values), np.nan, values).tolist())
     return values, list(x.axes)
 

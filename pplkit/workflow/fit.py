@@ -12,8 +12,6 @@ import numpy as np
 import pymc as pm
 
 from pplkit import clock
-from pplkit.checks.earlier_runs import earlier_runs_check
-from pplkit.checks.verdict import Checks
 from pplkit.clock import progress
 from pplkit.errors import InputError, NotApplicableError, TimeBudgetError
 from pplkit.garbage import older_objects_set_aside
@@ -21,6 +19,7 @@ from pplkit.geometry.bulk import jumping
 from pplkit.graph.evaluators.program import kernel_is_due
 from pplkit.graph.evaluators.self_test import has_sweeps
 from pplkit.graph.node import nodes_kept
+from pplkit.methods.markov import bound_by
 from pplkit.methods.registry import METHODS, NAMED
 from pplkit.methods.run import Names, Run, Seed
 from pplkit.numerics.arrays import TINY
@@ -107,8 +106,7 @@ def run_fit(run: Run, budget: float | None = DEFAULT_BUDGET) -> Fit:
                 try:
                     with clock.time_budget(clock.time_left() * (_SHARE if has_next else 1)):
                         found = method(sampling if method.chains else run)
-                    if found.trusted and method.chains:
-                        found = _bound_by(outcomes, found, run)
+                    found = bound_by(outcomes, found, run)
                     outcome = found.verdict
                 except NotApplicableError as error:
                     outcome = str(error)
@@ -132,19 +130,6 @@ def run_fit(run: Run, budget: float | None = DEFAULT_BUDGET) -> Fit:
     raise NoTrustedFitError(
         f"No method gave a trusted posterior for {names}.{hint}{record}", best, tuple(attempts)
     )
-
-
-def _bound_by(outcomes: list[Fit | None], found: Fit, run: Run) -> Fit:
-    """Return a sampler's fit with one more check, if other chains were run before it."""
-    runs = [fit.source.draws for fit in (found, *outcomes) if fit and fit.source.is_chain]
-    if len(runs) < 2:
-        return found
-    names = None if all(draws.has_all for draws in runs) else run.var_names
-    (own, _), *earlier = ((draws.promised(names), draws.chains) for draws in runs)
-    check = earlier_runs_check(own, earlier, run.columns(found.source.moment_counts, names))
-    checks = Checks([*found.checks, check])
-    doubt = "" if check.passed else checks.verdict
-    return replace(found, checks=checks, source=replace(found.source, doubt=doubt))
 
 
 def _without_advice(outcome: str) -> str:
