@@ -1,13 +1,10 @@
 """The checks on the model itself, which every fit carries."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from pplkit.checks.verdict import TOLERANCE, Check
 from pplkit.density.agreement import MAX_GAP, Agreement
 from pplkit.density.model import Density
-from pplkit.graph.cancellation import rounding_error
 from pplkit.numerics.arrays import Array
 
 
@@ -30,11 +27,11 @@ def density_check(agreement: Agreement, native: bool) -> Check:
     return Check("log density", passed, agreement.gap, MAX_GAP, message, remedy)
 
 
-def cancellation_checks(density: Density, values: Sequence[Array]) -> list[Check]:
+def cancellation_checks(density: Density, points: Array) -> list[Check]:
     """One that fails, if at some draws a Potential cancels the other terms down to rounding."""
     if not density.graphs.potentials:
         return []
-    (errors,) = density.program([(rounding_error(density.logp), 1)])(*values)
+    errors = density.target.rounding(points)
     if (worst := errors[np.isfinite(errors)].max(initial=0)) <= TOLERANCE:
         return []
     message = "where the fit has its mass, terms of the log density cancel and leave only rounding"

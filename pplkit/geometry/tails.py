@@ -25,6 +25,7 @@ from pplkit.graph.evaluators.program import Program
 from pplkit.graph.node import Node, ancestry
 from pplkit.graph.ops import elementwise as fn
 from pplkit.numerics.arrays import TINY, Array, affordable, split
+from pplkit.numerics.normal import Normal
 from pplkit.structure.recentre import Recentred
 from pplkit.structure.reduced import reduced_of
 
@@ -297,6 +298,11 @@ def _walk(logarithmic: bool, reach: Array, logp: Array, points: Array) -> _Walk 
     return _Walk(reach[:kept], log_mass, points[:kept])
 
 
+def _regression(normal: Normal, j: int) -> Array:
+    """Return the slope of each coordinate's mean on coordinate j, for a normal with a full root."""
+    return normal.offsets(normal.root[j] / normal.sd[j] ** 2)
+
+
 def _directions(target: Target, base: Peak, coordinates: Array) -> list[tuple[int, Array]]:
     """Return each coordinate with its axis, and with its diagonal if it has one.
 
@@ -305,7 +311,7 @@ def _directions(target: Target, base: Peak, coordinates: Array) -> list[tuple[in
     found, normal = [(j, 1.0 * (np.arange(target.dim) == j)) for j in coordinates], base.normal
     diagonals = {}
     for j in coordinates[target.transformed[coordinates]] if not normal.is_diagonal else []:
-        regression = normal.offsets(normal.root[j] / normal.sd[j] ** 2)
+        regression = _regression(normal, j)
         diagonal = np.where(target.transformed, np.round(regression.clip(-1, 1)), 0)
         if np.count_nonzero(diagonal) > 1:
             diagonals[tuple(diagonal)] = j, diagonal
@@ -324,10 +330,12 @@ def _ray(
 
     reach, logp, points = along(_RAY)
     walk = _walk(logarithmic, reach, logp, points)
-    if not walk or walk.slopes()[-1] <= -_GONE or not (lost := _is_lost(target, points)).any():
+    if not walk or walk.slopes()[-1] <= -_GONE:
+        return walk
+    if not (lost := _is_lost(target, points, logp)).any():
         return walk
     near_reach, near_logp, near_points = along(_RIDGE)
-    near_logp[_is_lost(target, near_points)] = np.nan
+    near_logp[_is_lost(target, near_points, near_logp)] = np.nan
     near = _walk(logarithmic, near_reach, near_logp, near_points)
     logp[lost] = np.nan
     if logarithmic and near and near.is_steady():
@@ -335,10 +343,10 @@ def _ray(
     return _walk(logarithmic, reach, logp, points)
 
 
-def _is_lost(target: Target, points: Array) -> Array:
+def _is_lost(target: Target, points: Array, logp: Array) -> Array:
     """Return the points of a walk from the first at which the log density is mostly rounding."""
     error = target.rounding(points)
-    return np.logical_or.accumulate(error > _LEVEL * (1 + np.abs(target.logp(points))))
+    return np.logical_or.accumulate(error > _LEVEL * (1 + np.abs(logp)))
 
 
 def _falls(target: Target, base: Peak, j: int, sign: int) -> bool:
@@ -346,7 +354,7 @@ def _falls(target: Target, base: Peak, j: int, sign: int) -> bool:
     normal = base.normal
     if not base.is_mode or normal.is_diagonal:
         return False
-    line = normal.offsets(normal.root[j] / normal.sd[j] ** 2)
+    line = _regression(normal, j)
     if target.transformed[j]:  # each plain coordinate may widen in step with a scale
         distance, allowance = _FAR_SCALE, _FAR_SCALE * (~target.transformed).sum()
         line = np.where(target.transformed, np.arange(target.dim) == j, 0.0)

@@ -73,7 +73,7 @@ def without_cancelling_gammas(rows: Node) -> Node:
     """Return the same rows by way of `log_rising`, if all their log Γ terms pair off so.
 
     A search that strays to a concentration of 1e17 would otherwise find peaks in the rounding
-    error. One concentration for all rows is left alone: it has a log scale, where steps are short.
+    error. One concentration for all rows is left alone, since the series would slow a common model.
     """
     gammas = [node for node in ancestry([rows]) if node.op is fn.gammaln]
     shifted = {node: node.args[0].args for node in gammas if _is_shifted(node.args[0])}

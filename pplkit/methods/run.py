@@ -207,8 +207,8 @@ class Run:
         if is_open and doubtful_effects(density):
             checks = [*_effect_checks(posterior, values), *checks]
         values = posterior.make_draws(count, posterior.rng()).free if values is None else values
-        values = [evenly(x, count) for x in values]
-        checks, points = [*cancellation_checks(density, values), *checks], density.free(values)
+        points = density.free([evenly(x, count) for x in values])
+        checks = [*cancellation_checks(density, points), *checks]
         agreement = density_check(compare_with_pymc(density, points), density.native)
         checks = Checks([*checks, existence_check(), agreement])
         if not checks.trusted:
